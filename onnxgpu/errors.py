@@ -1,0 +1,43 @@
+"""Every failure that a user can cause. A message names the cause and, where there is one, the remedy."""
+
+
+class Error(Exception):
+    """The base of all onnxgpu errors. `exit_code` is what the command line returns for it."""
+
+    exit_code = 2
+
+
+class UsageError(Error, ValueError):
+    """An option or a call that makes no sense."""
+
+
+class ModelError(Error):
+    """The model file is missing, damaged or inconsistent."""
+
+
+class InputError(Error, ValueError):
+    """An input has the wrong name, type, shape or values."""
+
+
+class IndexOutOfRangeError(InputError):
+    """A gather or scatter met an index outside its tensor."""
+
+
+class UnsupportedError(Error):
+    """The model needs an operator, attribute or type that onnxgpu lacks."""
+
+    exit_code = 3
+
+
+class DeviceError(Error):
+    """The driver or the device is missing or has failed."""
+
+    exit_code = 4
+
+
+class CompilerError(DeviceError):
+    """NVRTC or the C++ compiler is missing or has refused a kernel."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device has too little memory."""

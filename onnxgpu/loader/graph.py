@@ -1,0 +1,62 @@
+"""A model as plain Python data: what the loader yields and the planner reads."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from onnxgpu.ir.dtypes import DType
+
+Dimension = int | str | None  # a fixed size, a named free size, or an unnamed free size
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """The declared type of an input or output. Declared output shapes are often wrong, so nothing relies on them."""
+
+    name: str
+    dtype: DType | None  # of the innermost tensor; None if undeclared
+    shape: tuple[Dimension, ...] | None  # None if the rank is undeclared
+    type: str  # as ONNX spells it: "tensor(float)", "seq(tensor(int64))", "optional(...)"; "" if undeclared
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.startswith("tensor(") or not self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Attributes are int, float, str, NumPy array, Graph, ValueInfo (for a type), or a list of one of these."""
+
+    name: str  # never empty, and unique in the whole model
+    op_type: str
+    domain: str  # "" for the default domain
+    opset: int  # the version of `domain` in force at this node
+    inputs: tuple[str, ...]  # "" stands for an omitted one
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    captures: tuple[str, ...] = ()  # values of enclosing scopes that its subgraphs read
+
+    def __str__(self) -> str:
+        return f"{self.op_type} node {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes are in topological order, with local functions inlined and Constant nodes moved to `constants`."""
+
+    name: str
+    inputs: tuple[ValueInfo, ...]  # those without a default
+    outputs: tuple[ValueInfo, ...]
+    nodes: tuple[Node, ...]
+    constants: dict[str, NDArray[Any]]  # read-only, little-endian, memory-mapped where the file allows
+    overridable: tuple[ValueInfo, ...] = ()  # inputs whose default is in `constants`
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graph: Graph
+    opsets: dict[str, int]
+    producer: str = ""
+    metadata: dict[str, str] = field(default_factory=dict)
+    path: str | None = None
