@@ -1,0 +1,219 @@
+"""GraphProto -> Graph, in one walk that decodes attributes, inlines functions and gathers constants."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import AttributeProto
+
+from onnxgpu.errors import ModelError, UnsupportedError
+from onnxgpu.loader import declarations, limits
+from onnxgpu.loader.declarations import text
+from onnxgpu.loader.functions import Functions
+from onnxgpu.loader.graph import Graph, Node, ValueInfo
+from onnxgpu.loader.ordering import defined_twice, sort_nodes
+from onnxgpu.loader.scope import BoundAttribute, Scope, UniqueNames
+from onnxgpu.loader.tensors import TensorReader, read_only
+
+# The attributes of Constant, with the Python type of their items and the element type that they stand for.
+_CONSTANT_FORMS: dict[str, tuple[type, Any]] = {
+    "value_float": (float, np.float32),
+    "value_floats": (float, np.float32),
+    "value_int": (int, np.int64),
+    "value_ints": (int, np.int64),
+    "value_string": (str, object),
+    "value_strings": (str, object),
+}
+
+
+@dataclass
+class Body:
+    """A graph's contents while they are being gathered."""
+
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    def add_constant(self, name: str, value: NDArray[Any]) -> None:
+        if name in self.constants:
+            raise defined_twice(name)
+        self.constants[name] = value
+
+    def finish(
+        self, name: str, inputs: Sequence[ValueInfo], outputs: Sequence[ValueInfo], defaults: Sequence[ValueInfo] = ()
+    ) -> tuple[Graph, list[str]]:
+        """Returns the graph and the names that it takes from enclosing scopes."""
+        given = [*(info.name for info in inputs), *self.constants]
+        nodes, free = sort_nodes(self.nodes, given, (info.name for info in outputs))
+        return Graph(name, tuple(inputs), tuple(outputs), tuple(nodes), self.constants, tuple(defaults)), free
+
+
+class GraphBuilder:
+    """Builds the graphs of one model. `depth` counts the subgraphs and calls around a place."""
+
+    def __init__(self, tensors: TensorReader, functions: Functions) -> None:
+        self._tensors = tensors
+        self._functions = functions
+        self._node_names = UniqueNames()
+        self._node_count = 0
+        # A function's tensors are decoded once for all its calls. Holding the message keeps its identity unique.
+        self._decoded: dict[int, tuple[object, NDArray[Any]]] = {}
+
+    def graph(self, proto: onnx.GraphProto, scope: Scope, depth: int = 0) -> tuple[Graph, list[str]]:
+        """Returns the graph and the names that it takes from enclosing scopes."""
+        limits.check_nesting(depth)
+        scope, body = scope.inside(proto), Body()
+        for dense in proto.initializer:
+            body.add_constant(scope.value(dense.name), self._tensor(dense, f"initializer {dense.name!r}"))
+        for sparse in proto.sparse_initializer:
+            name = sparse.values.name
+            body.add_constant(scope.value(name), self._tensor(sparse, f"sparse initializer {name!r}"))
+        declared = [declarations.value_info(scope.value(value.name), value.type) for value in proto.input]
+        inputs = [info for info in declared if info.name not in body.constants]
+        defaults = [info for info in declared if info.name in body.constants]
+        for node in proto.node:
+            self._add_node(body, node, scope, depth)
+        outputs = [declarations.value_info(scope.value(value.name), value.type) for value in proto.output]
+        return body.finish(text(proto.name), inputs, outputs, defaults)
+
+    def bind(self, attributes: Iterable[AttributeProto], scope: Scope, owner: str) -> dict[str, BoundAttribute]:
+        """Attributes by name. One that refers to an attribute which the caller left out is left out too."""
+        bound: dict[str, BoundAttribute] = {}
+        for attribute in attributes:
+            if not attribute.ref_attr_name:
+                bound[text(attribute.name)] = partial(self._decode, attribute, scope, owner)
+            elif attribute.ref_attr_name in scope.attributes:
+                bound[text(attribute.name)] = scope.attributes[attribute.ref_attr_name]
+        return bound
+
+    def inline(
+        self,
+        body: Body,
+        function: onnx.FunctionProto,
+        call: Node,
+        attributes: Mapping[str, BoundAttribute],
+        caller: Scope,
+        depth: int,
+    ) -> None:
+        """Adds the nodes of `function`, wired to the inputs and outputs of `call`."""
+        limits.check_nesting(depth)
+        if any(call.inputs[len(function.input) :]) or any(call.outputs[len(function.output) :]):
+            raise ModelError(f"{call} has more inputs or outputs than its function; export the model again")
+        opsets = {**caller.opsets, **declarations.opsets(function.opset_import)}
+        prefix = f"{call.name}/"
+        defaults = self.bind(function.attribute_proto, Scope(opsets, caller.values, prefix), call.name)
+        renamed = dict(zip_longest(function.input, call.inputs[: len(function.input)], fillvalue=""))
+        scope = Scope(opsets, caller.values, prefix, renamed, {**defaults, **attributes})
+        for formal, actual in zip(function.output, call.outputs, strict=False):
+            if actual and formal in renamed:  # an input passed through, or one value returned twice
+                name, opset = self._node_names.take(prefix + "Identity"), opsets.get("", limits.OLDEST_OPSET)
+                body.nodes.append(Node(name, "Identity", "", opset, (renamed[formal],), (actual,)))
+            elif actual:
+                renamed[formal] = actual
+        for node in function.node:
+            self._add_node(body, node, scope, depth)
+
+    def _add_node(self, body: Body, proto: onnx.NodeProto, scope: Scope, depth: int) -> None:
+        op_type, domain = text(proto.op_type), declarations.domain_name(proto.domain)
+        name = self._node_names.take(scope.prefix + (text(proto.name) or f"{op_type}_{self._node_count}"))
+        self._node_count += 1
+        limits.check_node_count(self._node_count)
+        inputs, outputs = tuple(map(scope.value, proto.input)), tuple(map(scope.value, proto.output))
+        bound = self.bind(proto.attribute, scope, name)
+        if (function := self._functions.called_by(proto)) is not None:
+            call = Node(name, op_type, domain, scope.opsets.get(domain, 1), inputs, outputs)
+            self.inline(body, function, call, bound, scope, depth + 1)
+            return
+        captures: dict[str, None] = {}
+        attributes = {key: value(depth, captures) for key, value in bound.items()}
+        opset = _opset(op_type, domain, scope)
+        node = Node(name, op_type, domain, opset, inputs, outputs, attributes, tuple(captures))
+        if op_type == "Constant" and not domain:
+            value = _constant_value(node)
+            body.add_constant(outputs[0], value)
+        else:
+            body.nodes.append(node)
+
+    def _decode(
+        self, attribute: AttributeProto, scope: Scope, owner: str, depth: int, captures: dict[str, None]
+    ) -> Any:
+        match attribute.type:
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.INTS:
+                return list(attribute.ints)
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.FLOATS:
+                return list(attribute.floats)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="surrogateescape")
+            case AttributeProto.STRINGS:
+                return [item.decode(errors="surrogateescape") for item in attribute.strings]
+
+        what = f"attribute {attribute.name!r} of node {owner!r}"
+
+        def subgraph(proto: onnx.GraphProto) -> Graph:
+            graph, free = self.graph(proto, scope, depth + 1)
+            captures.update(dict.fromkeys(free))
+            return graph
+
+        match attribute.type:
+            case AttributeProto.TENSOR:
+                return self._tensor(attribute.t, what)
+            case AttributeProto.TENSORS:
+                return [self._tensor(item, what) for item in attribute.tensors]
+            case AttributeProto.SPARSE_TENSOR:
+                return self._tensor(attribute.sparse_tensor, what)
+            case AttributeProto.SPARSE_TENSORS:
+                return [self._tensor(item, what) for item in attribute.sparse_tensors]
+            case AttributeProto.GRAPH:
+                return subgraph(attribute.g)
+            case AttributeProto.GRAPHS:
+                return [subgraph(item) for item in attribute.graphs]
+            case AttributeProto.TYPE_PROTO:
+                return declarations.value_info("", attribute.tp)
+            case AttributeProto.TYPE_PROTOS:
+                return [declarations.value_info("", item) for item in attribute.type_protos]
+        raise ModelError(f"{what} has no type; export the model again")
+
+    def _tensor(self, proto: onnx.TensorProto | onnx.SparseTensorProto, what: str) -> NDArray[Any]:
+        if id(proto) not in self._decoded:
+            if isinstance(proto, onnx.TensorProto):
+                self._decoded[id(proto)] = proto, self._tensors.dense(proto, what)
+            else:
+                self._decoded[id(proto)] = proto, self._tensors.sparse(proto, what)
+        return self._decoded[id(proto)][1]
+
+
+def _opset(op_type: str, domain: str, scope: Scope) -> int:
+    if domain:
+        return scope.opsets.get(domain, 1)
+    if "" not in scope.opsets:
+        raise ModelError("the model declares no ONNX opset, so it may be truncated; download or export it again")
+    opset = scope.opsets[""]
+    if opset >= limits.OLDEST_OPSET:
+        return opset
+    # ONNX's own tests declare the opset in which an operator last changed, which for Not is 1.
+    if onnx.defs.has(op_type) and onnx.defs.get_schema(op_type).since_version <= opset:
+        return limits.OLDEST_OPSET
+    raise UnsupportedError(
+        f"the model uses opset {opset}, and onnxgpu needs {limits.OLDEST_OPSET} or later; "
+        "convert it with onnx.version_converter.convert_version(model, 13)"
+    )
+
+
+def _constant_value(node: Node) -> NDArray[Any]:
+    if len(node.attributes) == 1 and len(node.outputs) == 1:
+        ((form, value),) = node.attributes.items()
+        if form in ("value", "sparse_value") and isinstance(value, np.ndarray):
+            return value
+        if form in _CONSTANT_FORMS:
+            item_type, element_type = _CONSTANT_FORMS[form]
+            if all(isinstance(item, item_type) for item in (value if isinstance(value, list) else [value])):
+                return read_only(np.array(value, element_type))
+    raise ModelError(f"{node} needs one output and one value attribute of the right type; export the model again")

@@ -1,0 +1,81 @@
+"""Loads a whole model."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+from onnxgpu.errors import ModelError
+from onnxgpu.loader import declarations, limits
+from onnxgpu.loader.builder import GraphBuilder
+from onnxgpu.loader.declarations import text
+from onnxgpu.loader.functions import Functions, subgraphs
+from onnxgpu.loader.graph import Graph, Model
+from onnxgpu.loader.scope import Scope, UniqueNames, all_value_names
+from onnxgpu.loader.source import Source, parse
+from onnxgpu.loader.tensors import TensorReader
+
+
+def load(source: Source) -> Model:
+    """Reads a model from a path, bytes or a ModelProto, which is left as it is."""
+    proto, path = parse(source)
+    opsets = declarations.opsets(proto.opset_import)
+    if not opsets and 0 < proto.ir_version < 3:  # from before models declared their opset
+        opsets = {"": 1}
+    functions = Functions(proto.functions)
+    reserved = None
+    if functions:
+        limits.check_node_count(functions.inlined_size(proto.graph.node))
+        reserved = all_value_names(proto.graph)
+    builder = GraphBuilder(TensorReader(path), functions)
+    graph, undefined = builder.graph(proto.graph, Scope(opsets, UniqueNames(reserved)))
+    if undefined:
+        raise _undefined_error(undefined[0], graph)
+    if not graph.outputs:
+        raise ModelError("the model has no outputs; export it again")
+    for info in graph.inputs:
+        declarations.check_input(info)
+    producer = f"{text(proto.producer_name)} {text(proto.producer_version)}".strip()
+    metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
+    return Model(graph, opsets, producer, metadata, path)
+
+
+def read_proto(source: Source) -> onnx.ModelProto:
+    """A ModelProto that the caller may change, with all external data inside it."""
+    proto, path = parse(source)
+    if proto is source:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+    reader = TensorReader(path)
+    tensors = list(_graph_tensors(proto.graph))
+    for function in proto.functions:
+        tensors += _attribute_tensors(function.attribute_proto)
+        tensors += _attribute_tensors(attribute for node in function.node for attribute in node.attribute)
+    for tensor in tensors:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = bytes(reader.external_bytes(tensor, f"tensor {tensor.name!r}"))
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+    return proto
+
+
+def _undefined_error(name: str, graph: Graph) -> ModelError:
+    reader = next((node for node in graph.nodes if name and name in node.inputs + node.captures), None)
+    use = f"{reader} reads {name!r}" if reader else f"the model returns {name!r}"
+    return ModelError(f"{use}, which is undefined: no input, initializer or node gives it; export the model again")
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    for node in graph.node:
+        yield from _attribute_tensors(node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        yield from (attribute.t, *attribute.tensors)
+        for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
+            yield from (sparse.values, sparse.indices)
+        for graph in subgraphs([attribute]):
+            yield from _graph_tensors(graph)
