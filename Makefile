@@ -1,0 +1,46 @@
+# Targets make .venv when they need it. To use an interpreter that already has the packages, and no network:
+#   make test-gpu PYTHON=python3
+# ARGS is passed on: make test ARGS="-k conv", make bench ARGS="resnet50:1:float16 --peers compile".
+
+ifeq ($(origin PYTHON),command line)
+ENVIRONMENT :=
+BENCH_ENVIRONMENT :=
+else
+PYTHON := .venv/bin/python
+ENVIRONMENT := .venv/.installed
+BENCH_ENVIRONMENT := .venv/.installed-bench
+endif
+
+DEMO := models/files/demo.onnx
+WORKERS ?= 2
+
+.PHONY: run test test-gpu lint bench
+
+run: $(DEMO) $(ENVIRONMENT)
+	$(PYTHON) -m onnxgpu run $(DEMO) $(ARGS)
+
+test: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -n $(WORKERS) --device host $(ARGS)
+
+test-gpu: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -n $(WORKERS) --device cuda $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(BENCH_ENVIRONMENT)
+	$(PYTHON) -m models.benchmark $(ARGS)
+
+$(DEMO): models/demo.py | $(ENVIRONMENT)
+	$(PYTHON) -m models.demo $@
+
+.venv/.installed: pyproject.toml
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.installed-bench: .venv/.installed
+	.venv/bin/python -m pip install --quiet --editable '.[bench]'
+	touch $@
