@@ -1,0 +1,5 @@
+"""Models to try, test and time onnxgpu with. Each module runs as `python -m models.NAME`."""
+
+from pathlib import Path
+
+FILES = Path(__file__).parent / "files"  # ignored by git
