@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -101,7 +101,7 @@ def _signature(op_type: str, domain: str, opset: int) -> _Signature | None:
         range(schema.min_input, schema.max_input + 1),
         schema.max_output,
         {position: formal.name for position, formal in enumerate(schema.inputs) if formal.option == single},
-        {name: AttributeProto.AttributeType.Name(int(attribute.type)) for name, attribute in schema.attributes.items()},
+        {name: cast(Any, attribute.type).name for name, attribute in schema.attributes.items()},
         tuple(name for name, attribute in schema.attributes.items() if attribute.required),
     )
 
