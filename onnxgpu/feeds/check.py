@@ -1,7 +1,7 @@
 """Checks inputs against what a model declares: names, element types and shapes."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,33 @@ from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.loader.graph import Dimension, Graph, ValueInfo
 
+Notify = Callable[[str], None]
+
 _MOST_NAMES_LISTED = 8
+
+
+def conform(feeds: Mapping[str, Any], graph: Graph, notify: Notify) -> dict[str, Any]:
+    """The feeds in the types that the model takes, with names and shapes checked and conversions announced."""
+    check_names(feeds, graph)
+    known = inputs_by_name(graph)
+    return {name: conform_value(known[name], value, notify) for name, value in feeds.items()}
+
+
+def conform_value(info: ValueInfo, value: Any, notify: Notify) -> Any:
+    """`value` is an array, a list of them for a sequence, or None for an empty optional."""
+    if value is None and is_optional(info):
+        return None
+    if is_sequence(info):
+        if not isinstance(value, list | tuple):
+            raise InputError(f"input {info.name!r} is a {info.type}; give a list, or a SequenceProto in a .pb file")
+        return [convert(info, np.asarray(item)) for item in value]
+    array = np.asarray(value)
+    check_shape(info, array.shape)
+    converted = convert(info, array)
+    given, wanted = dtypes.from_numpy(array.dtype), dtypes.from_numpy(converted.dtype)
+    if given is not wanted:
+        notify(f"input {info.name!r} is converted from {given!r} to {wanted!r}")
+    return converted
 
 
 def check_names(given: Iterable[str], graph: Graph) -> None:
@@ -21,7 +47,7 @@ def check_names(given: Iterable[str], graph: Graph) -> None:
     for name in names:
         if name not in known:
             raise unknown_name("input", name, known)
-    if missing := [info.name for info in graph.inputs if info.name not in names and not _is_optional(info)]:
+    if missing := [info.name for info in graph.inputs if info.name not in names and not is_optional(info)]:
         inputs = "input" if len(missing) == 1 else "inputs"
         raise InputError(f"no value is given for the model's {inputs} {_listed(missing)}")
 
@@ -57,9 +83,9 @@ def convert(info: ValueInfo, array: NDArray[Any]) -> NDArray[Any]:
         raise InputError(f"input {info.name!r} must be {wanted!r} but holds {found}; convert it first")
 
     with np.errstate(all="ignore"):
-        source = _widened(array, given)
+        source = widened(array, given)
         converted = source.astype(wanted.numpy, order="C")
-        changed = _changed(source, _widened(converted, wanted))
+        changed = _changed(source, widened(converted, wanted))
     if changed.any():
         raise InputError(
             f"input {info.name!r} must be {wanted!r}, which cannot hold its {given!r} value {source[changed][0]}; "
@@ -90,8 +116,12 @@ def format_shape(shape: Sequence[Dimension]) -> str:
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def _is_optional(info: ValueInfo) -> bool:
+def is_optional(info: ValueInfo) -> bool:
     return info.type.startswith("optional(")
+
+
+def is_sequence(info: ValueInfo) -> bool:
+    return "seq(" in info.type
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -113,7 +143,7 @@ def _shape_hint(declared: Sequence[Dimension], shape: tuple[int, ...]) -> str:
     return ""
 
 
-def _widened(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+def widened(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """The same values in one of NumPy's own types, between which every cast and comparison exists."""
     if dtype.is_narrow_float:
         return array.astype(np.float32)

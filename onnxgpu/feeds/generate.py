@@ -1,0 +1,109 @@
+"""Makes up input values that a model can digest: indices within their table, masks of ones, and so on."""
+
+import math
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.errors import InputError
+from onnxgpu.feeds.arguments import Bounds
+from onnxgpu.feeds.check import format_shape
+from onnxgpu.feeds.uses import Uses
+from onnxgpu.ir import dtypes
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.loader.graph import ValueInfo
+
+# Operator and position of the inputs at which zero or a negative value makes no sense.
+_NEEDS_POSITIVE = frozenset({
+    ("BatchNormalization", 4), ("ConstantOfShape", 0), ("Div", 1), ("Expand", 1), ("Log", 0), ("Mod", 1), ("Range", 2),
+    ("Reciprocal", 0), ("Resize", 2), ("Resize", 3), ("Sqrt", 0), ("Tile", 1), ("TopK", 1),
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Values drawn evenly from `low` to `high`, both included."""
+
+    low: int | float
+    high: int | float
+    reason: str = ""
+
+    def __str__(self) -> str:
+        values = f"all {self.low}" if self.low == self.high else f"uniform in {self.low}..{self.high}"
+        return f"{values} ({self.reason})" if self.reason else values
+
+
+def element_type(info: ValueInfo) -> DType:
+    if info.dtype is None:
+        raise InputError(f"the model declares no type for input {info.name!r}; give it as --input {info.name}=FILE.npy")
+    return info.dtype
+
+
+def choose_recipe(info: ValueInfo, shape: tuple[int, ...], uses: Uses, sequence_length: int) -> Recipe:
+    """`sequence_length` is what an input that holds lengths should say."""
+    dtype = element_type(info)
+    words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", info.name)}
+    limit = uses.index_limit(info.name)
+    needs_positive = any((node.op_type, position) in _NEEDS_POSITIVE for node, position in uses.of(info.name))
+    if words & {"mask", "masks"} and limit != 1:
+        return Recipe(1, 1, "a mask")
+    if limit is not None:
+        return Recipe(0, min(limit - 1, int(dtype.highest)) if dtype.is_integer else 0, "indices")
+    if dtype is dtypes.BOOL:
+        return Recipe(0, int(math.prod(shape) > 1))  # a lone flag stays off, so no seed changes the branch taken
+    if not dtype.is_integer:
+        return Recipe(0.5, 1) if needs_positive or words & {"scale", "scales", "speed"} else Recipe(-1, 1)
+    if words & {"len", "lens", "length", "lengths"} and sequence_length <= dtype.highest:
+        return Recipe(sequence_length, sequence_length, "a length")
+    if math.prod(shape) == 1 and (compared := _compared_constant(info.name, dtype, uses)) is not None:
+        return Recipe(compared, compared, "the model tests for it")
+    if needs_positive:
+        return Recipe(1, 1, "a size or a divisor")
+    return Recipe(dtype.lowest, dtype.highest) if dtype.bits <= 8 else Recipe(0, 1)
+
+
+def recipe_within(info: ValueInfo, bounds: Bounds) -> Recipe:
+    dtype, (low, high) = element_type(info), bounds
+    if dtype.is_integer or dtype is dtypes.BOOL:
+        low, high = math.ceil(low), math.floor(high)
+    if not dtype.lowest <= low <= high <= dtype.highest:
+        raise InputError(f"input {info.name!r} is {dtype!r}, which does not fit --range {bounds[0]},{bounds[1]}")
+    return Recipe(low, high, "--range")
+
+
+def generate(info: ValueInfo, shape: tuple[int, ...], recipe: Recipe, seed: int) -> NDArray[Any]:
+    """The values depend on the seed and the name alone, so giving one input does not change the others."""
+    dtype = element_type(info)
+    check_fits_in_memory(info, shape)
+    random = np.random.default_rng([seed, zlib.crc32(info.name.encode(errors="replace"))])
+    if dtype.is_integer or dtype is dtypes.BOOL:
+        wide = np.int64 if dtype.kind == "int" else np.uint64
+        values: Any = random.integers(int(recipe.low), int(recipe.high), shape, wide, endpoint=True)
+    else:
+        values = random.uniform(recipe.low, recipe.high, shape)
+    return np.asarray(values).astype(dtype.numpy, copy=False)
+
+
+def check_fits_in_memory(info: ValueInfo, shape: tuple[int, ...]) -> None:
+    needed = math.prod(size or 1 for size in shape) * (8 + element_type(info).itemsize)  # drawn in 64 bits
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise InputError(
+            f"making input {info.name!r} of shape {format_shape(shape)} takes {needed / 2**30:,.0f} GiB, "
+            "more than this machine has; use smaller sizes"
+        )
+
+
+def _compared_constant(name: str, dtype: DType, uses: Uses) -> int | None:
+    for node, _ in uses.of(name):
+        for operand in node.inputs if node.op_type == "Equal" else ():
+            constant = uses.constants.get(operand)
+            if constant is None or constant.size != 1 or constant.dtype.kind not in "iu":
+                continue
+            if 0 <= constant.item() <= dtype.highest:
+                return int(constant.item())
+    return None

@@ -1,0 +1,55 @@
+"""A tensor at a glance."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.feeds.check import widened
+from onnxgpu.ir import dtypes
+
+_FIRST_VALUES = 10
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The statistics are of the finite values, or of their magnitudes if complex; None where there are none."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    first_values: list[Any]
+    min: int | float | None = None
+    max: int | float | None = None
+    mean: float | None = None
+    nans: int = 0
+    infinities: int = 0
+
+
+def summarize(name: str, array: NDArray[Any]) -> Summary:
+    dtype = dtypes.from_numpy(array.dtype)
+    if dtype is dtypes.STRING:
+        return Summary(name, repr(dtype), array.shape, array.reshape(-1)[:_FIRST_VALUES].tolist())
+    values = widened(array, dtype).reshape(-1)
+    first = values[:_FIRST_VALUES].tolist()
+    if dtype.kind == "complex":
+        first, values = [[value.real, value.imag] for value in first], np.abs(values)
+    is_finite = np.isfinite(values)
+    finite = values if is_finite.all() else values[is_finite]
+    nans = 0 if finite is values else int(np.isnan(values).sum())
+    low = high = mean = None
+    if finite.size:
+        with np.errstate(over="ignore"):
+            low, high, mean = finite.min().item(), finite.max().item(), float(finite.mean(dtype=np.float64))
+    return Summary(name, repr(dtype), array.shape, first, low, high, mean, nans, values.size - finite.size - nans)
+
+
+def named_tensors(values: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """A sequence's items become NAME[0], NAME[1] and so on. An empty optional yields nothing."""
+    for name, value in values.items():
+        if isinstance(value, list | tuple):
+            yield from named_tensors({f"{name}[{index}]": item for index, item in enumerate(value)})
+        elif value is not None:
+            yield name, np.asarray(value)
