@@ -1,0 +1,72 @@
+import functools
+import hashlib
+import os
+import time
+
+import numpy as np
+import onnx
+import pytest
+
+from models import demo, fetch
+from models.benchmark import table
+from models.cells import Cell, Sample, load_samples, save_samples
+from models.measure import Measurement, accuracy_steps
+from models.workers import Failure, Worker
+from tests.small_models import model, node
+
+CELL = Cell("bert", 1, "float32")
+
+
+def test_the_demo_model_is_valid_and_seeded():
+    onnx.checker.check_model(demo.build(), full_check=True)
+    assert demo.build() == demo.build() != demo.build(seed=1)
+
+
+def test_a_download_is_kept_only_if_its_checksum_matches(tmp_path, monkeypatch):
+    served = tmp_path / "hub/owner/name/resolve/main/m.onnx"
+    served.parent.mkdir(parents=True)
+    monkeypatch.setenv("HF_ENDPOINT", (tmp_path / "hub").as_uri())
+    monkeypatch.setitem(
+        fetch.PUBLISHED, "m", fetch.HubFile("owner/name", "m.onnx", hashlib.sha256(b"whole").hexdigest())
+    )
+    served.write_bytes(b"who")
+    with pytest.raises(fetch.FetchError, match="SHA-256"):
+        fetch.fetch("m", tmp_path / "files")
+    assert not list((tmp_path / "files").iterdir())
+    served.write_bytes(b"whole")
+    assert fetch.fetch("m", tmp_path / "files").read_bytes() == b"whole"
+
+
+@pytest.mark.parametrize(("second_sign", "is_accurate"), [(-1, True), (1, False)])
+def test_accuracy_judges_the_second_input_too(tmp_path, device, second_sign, is_accurate):
+    CELL.model_path(tmp_path).write_bytes(model([node("Neg", ["x"], ["y"])]).SerializeToString())
+    first, second = np.array([[1.0, 2], [3, 4]])
+    samples = [
+        Sample({"x": first.astype(np.float32)}, -first, {"tf32": 1e-3}),
+        Sample({"x": second.astype(np.float32)}, second_sign * second, {"tf32": 2e-3}),
+    ]
+    save_samples(CELL.samples_path(tmp_path), samples)
+    assert [sample.error_limit("tf32") for sample in load_samples(CELL.samples_path(tmp_path))] == [2e-3, 4e-3]
+    assert accuracy_steps(CELL, tmp_path, "fp32", {"device": device})["fp32"]().is_accurate == is_accurate
+
+
+def test_the_table_gives_ratios_to_the_fastest_peer_and_none_to_wrong_results():
+    right, wrong = (Measurement(100.0, 1, 1.0, [error], [1e-3]) for error in (1e-4, float("nan")))
+    figures = {"graph": 300.0, "compile": 150.0, "ort": Failure("no"), "default": right, "tuned": wrong}
+    row = [entry.strip() for entry in table({CELL: figures}).splitlines()[-1].strip("|").split("|")]
+    assert row == ["bert:1:float32", "300", "150", "failed", "100", "1.50x", "100", "NOT ACCURATE"]
+
+
+def troubled_steps(ending):
+    endings = {"crash": functools.partial(os._exit, 7), "hang": functools.partial(time.sleep, 60)}
+    return {"raises": lambda: 1 / 0, "works": lambda: 42, "ends": endings[ending]}
+
+
+@pytest.mark.parametrize(("ending", "reason"), [("crash", "its process ended"), ("hang", "it ran out of time")])
+def test_a_worker_in_trouble_keeps_its_earlier_figures(ending, reason):
+    with Worker("tests.test_model_scripts:troubled_steps", ending) as worker:
+        worker.wait_until_prepared(60)
+        results = dict(worker.take_turn(1))
+    assert "ZeroDivisionError" in results["raises"].reason
+    assert results["works"] == 42
+    assert results["ends"].reason.startswith(reason)
