@@ -1,0 +1,64 @@
+"""The `onnxgpu` command. It imports a subcommand only to run it, and turns errors into messages and exit codes."""
+
+import importlib
+from typing import Any
+
+import click
+
+from onnxgpu.cli.text import printable
+from onnxgpu.errors import Error, OutOfMemoryError
+
+# Each is the function of the same name in the module of the same name.
+COMMANDS = {
+    "run": "Run a model and show or save its outputs.",
+    "bench": "Measure latency and throughput.",
+}
+
+_INTERRUPTED = 130  # as shells report SIGINT
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"onnxgpu.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            message, code = f"error: {error}", error.exit_code
+        except MemoryError:
+            message, code = "error: the host ran out of memory; use smaller inputs", OutOfMemoryError.exit_code
+        except KeyboardInterrupt:
+            message, code = "interrupted", _INTERRUPTED
+        click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+        ctx.exit(code)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="""\b
+Examples:
+  onnxgpu run model.onnx
+  onnxgpu run model.onnx --input image=cat.npy --output result.npz
+  onnxgpu bench model.onnx --dim batch=32
+
+\b
+Exit codes:
+  0 done                           3 the model needs something unsupported
+  1 validation found a mismatch    4 device, compiler or memory trouble
+  2 bad usage, model or input      5 the reference could not run""",
+)
+@click.version_option(package_name="onnxgpu", message="%(package)s %(version)s")
+def main() -> None:
+    """Runs ONNX models on NVIDIA GPUs."""

@@ -1,0 +1,147 @@
+"""Options that several commands share. Each decorator hands its group to the command as one argument."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from onnxgpu.cli.terminal import ProgressBar, notice
+from onnxgpu.feeds import FeedRequest
+from onnxgpu.loader import Model
+from onnxgpu.session import Session
+
+Command = Callable[..., Any]
+
+_OPTIMISATIONS = ("fusion", "layout", "reuse", "overlap")
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    """Each field is the argument of Session that has its name."""
+
+    device: str
+    precision: str
+    cuda_graph: bool
+    tier: str | None
+    tune: bool
+    memory_limit: int | None
+    disable: tuple[str, ...]
+
+    @contextmanager
+    def open(self, model: Model, **arguments: Any) -> Iterator[Session]:
+        """A session that shows its compiling and says why it is on the host. `arguments` go to Session too."""
+        arguments = dataclasses.asdict(self) | arguments
+        with (
+            closing(ProgressBar("Compiling kernels")) as bar,
+            closing(Session(model, progress=bar, **arguments)) as session,
+        ):
+            if session.device.notice:
+                notice(session.device.notice)
+            yield session
+
+
+def _device(context: click.Context, parameter: click.Parameter, text: str) -> str:
+    if not re.fullmatch(r"auto|host|cuda(:[0-9]+)?", text):
+        raise click.BadParameter(f"{text!r} is not auto, cuda, cuda:N or host")
+    return text
+
+
+def _byte_count(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    """KB, MB, GB and TB are powers of 1000. KiB and the like, and a letter alone, are powers of 1024."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(ib|b|i)?|b)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is not a size such as 8GiB or 500MB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+
+
+def _optimisations(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.strip() for text in lists for name in text.split(",") if name.strip())
+    if unknown := [name for name in names if name not in _OPTIMISATIONS]:
+        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_OPTIMISATIONS)}")
+    return names
+
+
+def _group(argument: str, holder: Any, *options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """A decorator that adds `options` and passes their values in one `holder`, a dataclass, as `argument`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> Any:
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(holder)}
+            return command(**values, **{argument: holder(**fields)})
+
+        decorated: Command = gathered
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+model_argument = click.argument("model_path", metavar="MODEL")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+input_options = _group(
+    "request",
+    FeedRequest,
+    click.option(
+        "--input",
+        "-i",
+        "inputs",
+        multiple=True,
+        metavar="[NAME=]VALUE",
+        help="A file (.npy, .npz, .pb, .json, raw .bin) or a literal such as 16000 or [0,1,0]. "
+        "Inputs not given are generated.",
+    ),
+    click.option("--shape", "shapes", multiple=True, metavar="NAME=1x3x224x224", help="The shape of an input."),
+    click.option("--dim", "dimensions", multiple=True, metavar="NAME=SIZE", help="The size of a free dimension."),
+    click.option("--range", "ranges", multiple=True, metavar="NAME=LOW,HIGH", help="The bounds of generated values."),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**32 - 1),
+        default=0,
+        metavar="N",
+        help="Seeds generated inputs and random operators.",
+    ),
+)
+
+session_options = _group(
+    "settings",
+    SessionSettings,
+    click.option(
+        "--device",
+        default="auto",
+        callback=_device,
+        metavar="auto|cuda[:N]|host",
+        help="auto takes the GPU, or else the host with a notice. cuda never falls back.",
+    ),
+    click.option(
+        "--precision",
+        type=click.Choice(["tf32", "fp32", "fp16"]),
+        default="tf32",
+        show_default=True,
+        help="The arithmetic of float32 matrix products.",
+    ),
+    click.option(
+        "--cuda-graph/--no-cuda-graph", default=True, help="Replay a graph (the default), or launch kernels one by one."
+    ),
+    click.option("--tier", type=click.Choice(["portable", "mma", "wgmma"]), help="The highest tier of matrix kernels."),
+    click.option("--tune", is_flag=True, help="Time the candidate tiles and keep the fastest."),
+    click.option("--memory-limit", callback=_byte_count, metavar="SIZE", help="The most device memory, such as 8GiB."),
+    click.option(
+        "--disable",
+        multiple=True,
+        callback=_optimisations,
+        metavar="LIST",
+        help=f"Optimisations to turn off: {','.join(_OPTIMISATIONS)}.",
+    ),
+)

@@ -1,0 +1,114 @@
+"""onnxgpu run"""
+
+import dataclasses
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxgpu.cli import text
+from onnxgpu.cli.options import SessionSettings, input_options, json_option, model_argument, session_options
+from onnxgpu.cli.setting import describe_setting, print_setting
+from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
+from onnxgpu.feeds import FeedRequest, Summary, assemble, check_destination, named_tensors, summarize, write_outputs
+from onnxgpu.feeds.check import format_shape
+from onnxgpu.loader import load
+from onnxgpu.profiling.bench import time_calls
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  onnxgpu run model.onnx
+  onnxgpu run model.onnx --input cat.npy --output result.npz
+  onnxgpu run bert.onnx --dim batch=8 --dim sequence=128
+  onnxgpu run vad.onnx --input sr=16000 --shape input=1x576
+  onnxgpu run model.onnx --fetch /layer1/Relu_output_0 --json"""
+)
+@model_argument
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE.npz|DIR",
+    help="Save the outputs by name.",
+)
+@click.option("--fetch", multiple=True, metavar="NAME", help="Add an inner tensor to the outputs.")
+@input_options
+@session_options
+@json_option
+def run(
+    model_path: str,
+    output: Path | None,
+    fetch: tuple[str, ...],
+    request: FeedRequest,
+    settings: SessionSettings,
+    as_json: bool,
+) -> None:
+    """Run MODEL and show each output's type, shape and statistics."""
+    start = time.perf_counter()
+    model = load(model_path)
+    feeds = assemble(model.graph, request, notice)
+    protected = (Path(model_path), *feeds.paths)
+    if output:
+        check_destination(output, dict.fromkeys([*(info.name for info in model.graph.outputs), *fetch]), protected)
+
+    with feeds.blaming_default_sizes(), settings.open(model, fetch=fetch, seed=request.seed) as session:
+        values = session.run(None, feeds.values)
+        first_answer = time.perf_counter() - start
+        outputs = {info.name: value for info, value in zip(session.get_outputs(), values, strict=True)}
+        statistics = session.statistics
+        report = describe_setting(session, feeds, request.seed) | {
+            "compiled_kernels": statistics.compiled_kernels,
+            "launches": statistics.launches,
+            "segments": statistics.segments,
+            "first_answer_seconds": first_answer,
+            "repeat_seconds": None,
+        }
+        if session.device.kind == "cuda":  # on the host, another run could double a long wait
+            report["repeat_seconds"] = min(time_calls(lambda: session.run(None, feeds.values), 3, seconds=0.2))
+
+    summaries = [summarize(name, array) for name, array in named_tensors(outputs)]
+    report["saved"] = [str(path) for path in write_outputs(outputs, output, protected)] if output else []
+    if as_json:
+        print_json(report | {"outputs": [dataclasses.asdict(summary) for summary in summaries]})
+    else:
+        print_setting(report)
+        _print_outputs(summaries)
+        _print_work(report, output)
+
+
+def _print_outputs(summaries: list[Summary]) -> None:
+    rows = [
+        (
+            summary.name,
+            summary.type,
+            format_shape(summary.shape),
+            *map(text.number, (summary.min, summary.max, summary.mean)),
+        )
+        for summary in summaries
+    ]
+    print_table(("Output", "Type", "Shape", "Min", "Max", "Mean"), rows, numeric_from=3)
+    remarks = []
+    for summary in summaries:
+        if 0 < math.prod(summary.shape) == len(summary.first_values):
+            remarks.append(f"{summary.name} = {' '.join(map(text.number, summary.first_values))}")
+        if summary.nans or summary.infinities:
+            remarks.append(f"{summary.name} has {summary.nans:,} NaN and {summary.infinities:,} infinite values")
+    for line in ("", *remarks, "") if remarks else ("",):
+        print_line(line)
+
+
+def _print_work(report: dict[str, Any], output: Path | None) -> None:
+    compiled = text.count(report["compiled_kernels"], "kernel")
+    fields = {
+        "Plan": text.plan(report["launches"], report["segments"]),
+        "First answer": f"{text.duration(report['first_answer_seconds'])}, with loading and {compiled} compiled",
+    }
+    if report["repeat_seconds"] is not None:
+        fields["Next run"] = f"{text.duration(report['repeat_seconds'])}, with the copies in and out"
+    if output:
+        fields["Saved"] = str(output)
+    print_fields(fields)

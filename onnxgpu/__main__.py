@@ -1,0 +1,3 @@
+from onnxgpu.cli.main import main
+
+main(prog_name="onnxgpu")
