@@ -41,3 +41,9 @@ class CompilerError(DeviceError):
 
 class OutOfMemoryError(DeviceError):
     """The device has too little memory."""
+
+
+class ReferenceUnavailableError(Error):
+    """The reference could not run the model, so nothing was validated."""
+
+    exit_code = 5

@@ -1,0 +1,54 @@
+"""Runs one operator through `onnx.reference`, with the overrides in place."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from onnxgpu.validation.reference import overrides, precision  # noqa: F401  (importing registers the overrides)
+from onnxgpu.validation.reference.evaluation import Value
+from onnxgpu.validation.reference.registry import OVERRIDES, overrides_used
+
+
+def run_operator(node: onnx.NodeProto, domain: str, opsets: Mapping[str, int], inputs: Sequence[Value]) -> list[Value]:
+    if domain not in opsets:
+        raise ValueError(f"the model imports no opset for domain {domain!r}")
+    types = precision.output_types(node, domain, opsets[domain], inputs)
+    wide = precision.computes_wide(node, inputs, types)
+    inputs = [precision.widened(value) if wide else precision.rounded(value) for value in inputs]
+    if wide:
+        overrides_used.get()[precision.WIDENING] = precision.WIDENING_REASON
+
+    feeds = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
+    graph = onnx.GraphProto(node=[node], input=[_value_info(*feed) for feed in feeds.items()])
+    graph.node[0].domain = domain
+    evaluator = ReferenceEvaluator(graph, opsets=dict(opsets), new_ops=_new_ops(node, domain, opsets, inputs))
+    names = [name for name in node.output if name]
+    results = dict(zip(names, evaluator.run(names, feeds), strict=True))
+    finish = precision.as_wide_result if wide else precision.as_onnx_value
+    return [finish(results.get(name), types.get(i)) for i, name in enumerate(node.output)]
+
+
+def _new_ops(
+    node: onnx.NodeProto, domain: str, opsets: Mapping[str, int], inputs: Sequence[Value]
+) -> list[type[OpRun]]:
+    own = OVERRIDES.get((domain, node.op_type))
+    if own and own.covers(opsets[domain]) and (own.when is None or own.when(*inputs)):
+        return [own.op_class]
+    # onnx runs some operators as their function bodies, where the overrides must apply too.
+    return _unconditional_overrides(opsets[""]) if "" in opsets else []
+
+
+@cache
+def _unconditional_overrides(opset: int) -> list[type[OpRun]]:
+    return [o.op_class for o in OVERRIDES.values() if not o.domain and o.when is None and o.covers(opset)]
+
+
+def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
+    """Some function bodies are built from the types of their inputs."""
+    if not isinstance(value, np.ndarray):
+        return onnx.ValueInfoProto(name=name)
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)

@@ -1,0 +1,239 @@
+"""ONNX Runtime's attention operators. Heads are laid out as [batch, head, position, feature] throughout."""
+
+import math
+
+import numpy as np
+
+from onnxgpu.validation.reference.evaluation import Array
+from onnxgpu.validation.reference.overrides.normalization import rms_normalization
+from onnxgpu.validation.reference.overrides.windows import Ints
+from onnxgpu.validation.reference.registry import microsoft, refuse
+
+
+def _split_heads(x: Array, heads: int) -> Array:
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def _merge_heads(x: Array) -> Array:
+    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
+
+
+def _scores(q: Array, k: Array, scale: float) -> Array:
+    return np.asarray(q @ k.swapaxes(2, 3) * (scale or 1 / math.sqrt(q.shape[3])))
+
+
+def _softmax(scores: Array, sink: Array | float = -np.inf) -> Array:
+    """`sink` is one more score, which takes its share and has no value."""
+    peak = np.maximum(scores.max(axis=-1, keepdims=True), sink)
+    weights = np.exp(scores - peak)
+    return np.asarray(weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sink - peak)))
+
+
+def _rotate(x: Array, positions: Array, cos: Array, sin: Array, interleaved: int) -> Array:
+    """Turns pairs of each head's leading features; `positions` is [batch or 1, position]."""
+    if (positions < 0).any():
+        raise IndexError(f"position {positions.min()} is negative")
+    cos, sin, half = cos[positions][:, None], sin[positions][:, None], cos.shape[1]
+    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+    y = x.copy()
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., second] * cos + x[..., first] * sin
+    return y
+
+
+@microsoft("RotaryEmbedding")
+def rotary_embedding(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    refuse(is_packed_batching=bool(is_packed_batching), scale=bool(scale != 1))
+    heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    if positions.ndim < 2:
+        positions = positions.item() + np.arange(heads.shape[2])[None]
+    half = (rotary_embedding_dim or heads.shape[3]) // 2
+    y = _rotate(heads, positions, cos[:, :half], sin[:, :half], interleaved)
+    return y if x.ndim == 4 else _merge_heads(y)
+
+
+def _visible_keys(mask: Array, batch: int, keys: int) -> Array:
+    """Any of the mask formats as booleans that broadcast against the scores."""
+    if mask.ndim == 2:
+        return mask[:, None, None] > 0
+    if mask.ndim == 3:
+        return mask[:, None] > 0
+    if mask.shape not in ((batch,), (2 * batch,)):
+        raise NotImplementedError(f"a mask of shape {mask.shape} has no reference")
+    ends, *starts = mask.reshape(-1, batch, 1, 1, 1)
+    return np.asarray((np.arange(keys) < ends) & (np.arange(keys) >= (starts[0] if starts else 0)))
+
+
+@microsoft("MultiHeadAttention")
+def multi_head_attention(
+    q: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_k: Array | None = None,
+    past_v: Array | None = None,
+    past_sequence_length: Array | None = None,
+    cache_indirection: Array | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Array, Array, Array, Array]:
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    already_projected = k is not None and k.ndim == 4
+    if k is None:
+        q, k, v = q.transpose(3, 0, 2, 1, 4)
+    elif v is None:
+        q, (k, v) = _split_heads(q, num_heads), k.transpose(3, 0, 2, 1, 4)
+    else:
+        q, k, v = (x if x.ndim == 4 else _split_heads(x, num_heads) for x in (q, k, v))
+    if bias is not None:
+        hidden = num_heads * q.shape[3]
+        q_bias, k_bias, v_bias = (part.reshape(num_heads, 1, -1) for part in np.split(bias, [hidden, 2 * hidden]))
+        q, k, v = (q + q_bias, k, v) if already_projected else (q + q_bias, k + k_bias, v + v_bias)
+    past = 0
+    if past_k is not None and past_v is not None:
+        past, k, v = past_k.shape[2], np.concatenate([past_k, k], axis=2), np.concatenate([past_v, v], axis=2)
+
+    scores = _scores(q, k, scale)
+    if attention_bias is not None:
+        scores = scores + attention_bias
+    if mask is not None:
+        scores = np.where(_visible_keys(mask, len(q), k.shape[2]), scores, scores + mask_filter_value)
+    if unidirectional:
+        scores = np.where(np.tri(q.shape[2], k.shape[2], past, dtype=bool), scores, np.finfo(scores.dtype).min)
+    return _merge_heads(_softmax(scores) @ v), k, v, scores
+
+
+@microsoft("Attention")
+def attention(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    past: Array | None = None,
+    attention_bias: Array | None = None,
+    past_sequence_length: Array | None = None,
+    *,
+    num_heads: int,
+    output_count: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,  # has no effect without do_rotary
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Array, ...]:
+    refuse(do_rotary=bool(do_rotary), past_present_share_buffer=bool(past_present_share_buffer))
+    projected = x @ weights if bias is None else x @ weights + bias
+    q, k, v = np.split(projected, np.cumsum(qkv_hidden_sizes[:2]) if qkv_hidden_sizes else 3, axis=2)
+    past_k, past_v = (None, None) if past is None else past
+    y, k, v, _ = multi_head_attention(
+        *(q, k, v, None, mask, attention_bias, past_k, past_v, past_sequence_length),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return (y, np.stack([k, v])) if output_count > 1 else (y,)
+
+
+@microsoft("GroupQueryAttention")
+def group_query_attention(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    past_k: Array | None,
+    past_v: Array | None,
+    last_positions: Array,
+    total_length: Array,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    position_ids: Array | None = None,
+    attention_bias: Array | None = None,
+    head_sink: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    query_seqlens: Array | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> tuple[Array, Array, Array]:
+    refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens, qk_output=bool(qk_output))
+    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    refuse(sliding_window_cache=bool(sliding_window_cache))
+    if k is None or v is None:
+        packed = _split_heads(q, num_heads + 2 * kv_num_heads)
+        q, k, v = np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
+    else:
+        q, k, v = _split_heads(q, num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    refuse(key_length_unlike_the_query=k.shape[2] != q.shape[2])
+    if q_norm is not None and k_norm is not None:
+        q = rms_normalization(q, q_norm, epsilon=qk_norm_epsilon)[0]
+        k = rms_normalization(k, k_norm, epsilon=qk_norm_epsilon)[0]
+
+    new, total = q.shape[2], total_length.item()
+    lengths = last_positions.reshape(-1, 1) + 1
+    # A first prompt may be padded on the right; later tokens follow each row's own past.
+    positions = np.arange(new) + (np.zeros_like(lengths) if new == total else lengths - new)
+    if (positions < 0).any() or (lengths > total).any():
+        raise ValueError("seqlens_k does not fit the query's length and total_sequence_length")
+    if do_rotary and cos is not None and sin is not None:
+        turns = positions if position_ids is None else position_ids
+        q, k = (_rotate(x, turns, cos, sin, rotary_interleaved) for x in (q, k))
+    present_k, present_v = _appended(past_k, k, positions, total), _appended(past_v, v, positions, total)
+
+    k, v = (np.repeat(x[:, :, :total], num_heads // kv_num_heads, axis=1) for x in (present_k, present_v))
+    scores = _scores(q, k, scale)
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    if attention_bias is not None:
+        scores = scores + attention_bias[..., :total]
+    age = positions[:, None, :, None] - np.arange(total)
+    visible = (np.arange(total) < lengths[:, None, None]) & ((age >= 0) | (not causal))
+    if local_window_size >= 0:
+        visible &= age < local_window_size
+    sink = (0.0 if smooth_softmax == 1 else -np.inf) if head_sink is None else head_sink[:, None, None]
+    weights = _softmax(np.where(visible, scores, np.finfo(scores.dtype).min), sink)
+    return _merge_heads(weights @ v), present_k, present_v
+
+
+def _appended(past: Array | None, new: Array, positions: Array, total: int) -> Array:
+    """Each row's valid past, then its new entries, then zeros."""
+    capacity = total if past is None else max(total, past.shape[2])
+    cache = np.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)
+    for row, start in enumerate(positions[:, 0]):
+        if past is not None:
+            cache[row, :, :start] = past[row, :, :start]
+        cache[row, :, start : start + new.shape[2]] = new[row]
+    return cache

@@ -1,0 +1,115 @@
+"""Normalisations. Their statistics are computed in float64."""
+
+import numpy as np
+import onnx
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnxgpu.validation.reference.evaluation import Array
+from onnxgpu.validation.reference.overrides.windows import per_channel
+from onnxgpu.validation.reference.registry import ABSENT, microsoft, override
+
+_STASH_REASON = "onnx.reference rounds float64 to float32 and lacks stash_type"
+
+
+@override("BatchNormalization", "onnx.reference mixes in batch statistics before opset 14", before_opset=14)
+def batch_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    spatial: int = 1,
+    **_: int,
+) -> Array:
+    """Inference only, so momentum and is_test do not matter. A training node asks for more outputs and is refused."""
+    if spatial:
+        scale, bias, mean, variance = (per_channel(values, x.ndim) for values in (scale, bias, mean, variance))
+    return np.asarray((x - mean) * (scale / np.sqrt(variance + epsilon)) + bias, x.dtype)
+
+
+def _normalize(
+    x: Array, scale: Array, bias: Array | None, axis: int, epsilon: float, stash_type: int = 1, *, centre: bool
+) -> tuple[Array, Array, Array]:
+    """The result, the mean and the inverse standard deviation."""
+    axes = tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
+    mean = x.mean(axes, np.float64, keepdims=True)
+    deviation = x - mean if centre else x.astype(np.float64)
+    inverse = 1 / np.sqrt(np.square(deviation).mean(axes, keepdims=True) + epsilon)
+    y = deviation * inverse * scale
+    if bias is not None:
+        y += bias
+    stash = onnx.helper.tensor_dtype_to_np_dtype(stash_type)
+    return y.astype(scale.dtype), mean.astype(stash), inverse.astype(stash)
+
+
+@override("LayerNormalization", _STASH_REASON)
+def layer_normalization(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Array, Array, Array]:
+    return _normalize(x, scale, bias, axis, epsilon, stash_type, centre=True)
+
+
+@override("RMSNormalization", _STASH_REASON)
+@override("SimplifiedLayerNormalization", ABSENT)
+@microsoft("SimplifiedLayerNormalization")
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Array, Array]:
+    y, _, inverse = _normalize(x, scale, None, axis, epsilon, stash_type, centre=False)
+    return y, inverse
+
+
+@microsoft("SkipLayerNormalization")
+def skip_layer_normalization(
+    x: Array,
+    skip: Array,
+    scale: Array,
+    shift: Array | None = None,
+    bias: Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Array, ...]:
+    total = x + skip if bias is None else x + skip + bias
+    return *_normalize(total, scale, shift, -1, epsilon, centre=True), total
+
+
+@microsoft("SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float = 1e-12
+) -> tuple[Array, ...]:
+    total = x + skip if bias is None else x + skip + bias
+    y, inverse = rms_normalization(total, scale, epsilon=epsilon)
+    return y, np.zeros_like(inverse), inverse, total
+
+
+@microsoft("EmbedLayerNormalization")
+def embed_layer_normalization(
+    ids: Array,
+    segment_ids: Array | None,
+    words: Array,
+    positions: Array,
+    segments: Array | None,
+    scale: Array,
+    shift: Array,
+    mask: Array | None = None,
+    position_ids: Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+    **_: int,
+) -> tuple[Array, Array, Array]:
+    """mask_index_type only tells whether the second output is used."""
+    total = _look_up(words, ids) + _look_up(
+        positions, np.arange(ids.shape[1]) if position_ids is None else position_ids
+    )
+    if segments is not None and segment_ids is not None:
+        total += _look_up(segments, segment_ids)
+    lengths = np.zeros(len(ids), np.int32) if mask is None else (mask == 1).sum(axis=1, dtype=np.int32)
+    return layer_normalization(total, scale, shift, epsilon=epsilon)[0], lengths, total
+
+
+def _look_up(table: Array, ids: Array) -> Array:
+    if (ids < 0).any():
+        raise IndexError(f"index {ids.min()} is out of bounds for a table of {len(table)} rows")
+    return table.take(ids, axis=0)
