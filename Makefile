@@ -20,10 +20,10 @@ run: $(DEMO) $(ENVIRONMENT)
 	$(PYTHON) -m onnxgpu run $(DEMO) $(ARGS)
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n $(WORKERS) --device host $(ARGS)
+	$(PYTHON) -m pytest -n $(WORKERS) --device=host $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n $(WORKERS) --device cuda $(ARGS)
+	$(PYTHON) -m pytest -n $(WORKERS) --device=cuda $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
