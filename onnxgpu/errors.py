@@ -5,6 +5,7 @@ class Error(Exception):
     """The base of all onnxgpu errors. `exit_code` is what the command line returns for it."""
 
     exit_code = 2
+    node: str | None = None  # the name of the node at fault, where there is one
 
 
 class UsageError(Error, ValueError):

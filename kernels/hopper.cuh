@@ -1,0 +1,141 @@
+// Hopper's barriers, clusters, tensor copies (TMA) and warpgroup products (wgmma), one function an instruction.
+// Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "scalar.cuh"
+
+struct alignas(64) TensorMap { uint64 words[16]; };
+
+DEVICE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE uint32 cluster_rank() {
+  uint32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+DEVICE uint32 in_peer(uint32 address, uint32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// True in one thread of the warp. The compiler then knows that what it guards is uniform.
+DEVICE bool is_elected() {
+  uint32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+DEVICE void barrier_init(uint32 barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void arrive(uint32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+DEVICE void arrive_in_peer(uint32 barrier, uint32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_peer(barrier, rank)) : "memory");
+}
+
+DEVICE void arrive_expecting(uint32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// A try sleeps for up to some microseconds, so the bound is many seconds: a wrong count traps instead of hanging.
+DEVICE void wait_phase(uint32 barrier, uint32 parity) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 tries;\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE; mov.u32 tries, 0;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
+      "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x1000000; @p bra.uni AGAIN; trap;\n"
+      "DONE:}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+DEVICE void send_to_peer(uint32 to, uint32 barrier, const float* four) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(barrier), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+DEVICE void add_from_shared(float* four, uint32 from) {
+  float a, b, c, d;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(from) : "memory");
+  four[0] += a, four[1] += b, four[2] += c, four[3] += d;
+}
+
+// A map is a kernel argument, or, if it depends on sizes that change, a pointer to one that the host has rewritten.
+DEVICE const TensorMap* acquire_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+  return &map;
+}
+
+DEVICE const TensorMap* acquire_map(const TensorMap* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+  return map;
+}
+
+// Where a copy lands, and the barrier that counts its bytes.
+struct Destination { uint32 address, barrier; };
+
+#define TENSOR_COPY(rank, mode, coordinates, tail, ...)                                                           \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global" mode " [%0], [%1, {" coordinates "}], [%2]" \
+               tail ";" ::"r"(to.address), "l"(map), "r"(to.barrier), __VA_ARGS__ : "memory")
+#define COUNTED ".mbarrier::complete_tx::bytes"
+
+DEVICE void copy_tile(Destination to, const TensorMap* map, int x, int y) {
+  TENSOR_COPY("2d", COUNTED, "%3, %4", "", "r"(x), "r"(y));
+}
+
+DEVICE void copy_tile(Destination to, const TensorMap* map, int x, int y, int z) {
+  TENSOR_COPY("3d", COUNTED, "%3, %4, %5", "", "r"(x), "r"(y), "r"(z));
+}
+
+DEVICE void copy_tile(Destination to, const TensorMap* map, int x, int y, int z, int u) {
+  TENSOR_COPY("4d", COUNTED, "%3, %4, %5, %6", "", "r"(x), "r"(y), "r"(z), "r"(u));
+}
+
+DEVICE void copy_tile(Destination to, const TensorMap* map, int x, int y, int z, int u, int v) {
+  TENSOR_COPY("5d", COUNTED, "%3, %4, %5, %6, %7", "", "r"(x), "r"(y), "r"(z), "r"(u), "r"(v));
+}
+
+DEVICE void copy_tile_to_pair(Destination to, const TensorMap* map, int x, int y, int z) {
+  TENSOR_COPY("3d", COUNTED ".multicast::cluster", "%3, %4, %5", ", %6", "r"(x), "r"(y), "r"(z), "h"(uint16(3)));
+}
+
+DEVICE void prefetch_tile(const TensorMap* map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y), "r"(z));
+}
+
+// Pixels under one tap of a window: the channel, the first pixel (innermost axis first), the image, the tap's offsets.
+DEVICE void copy_pixels(Destination to, const TensorMap* map, int c, int w, int n, uint16 dw) {
+  TENSOR_COPY("3d", ".im2col" COUNTED, "%3, %4, %5", ", {%6}", "r"(c), "r"(w), "r"(n), "h"(dw));
+}
+
+DEVICE void copy_pixels(Destination to, const TensorMap* map, int c, int w, int h, int n, uint16 dw, uint16 dh) {
+  TENSOR_COPY("4d", ".im2col" COUNTED, "%3, %4, %5, %6", ", {%7, %8}", "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh));
+}
+
+DEVICE void copy_pixels(Destination to, const TensorMap* map, int c, int w, int h, int d, int n, uint16 dw, uint16 dh,
+                        uint16 dd) {
+  TENSOR_COPY("5d", ".im2col" COUNTED, "%3, %4, %5, %6, %7", ", {%8, %9, %10}", "r"(c), "r"(w), "r"(h), "r"(d), "r"(n),
+              "h"(dw), "h"(dh), "h"(dd));
+}
+
+// Describes swizzled rows of ROW_BYTES. `slab_bytes` steps to the next run of rows, where one product spans several.
+template <int ROW_BYTES> DEVICE uint64 matrix_descriptor(uint32 address, int slab_bytes = 16) {
+  constexpr uint64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return SWIZZLE << 62 | uint64(8 * ROW_BYTES >> 4) << 32 | uint32(slab_bytes >> 4 << 16 | (address & 0x3FFFF) >> 4);
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// The compiler does not know that a wait is what defines the sums: this keeps their uses on the right side of it.
+template <int COUNT> DEVICE void pin_registers(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

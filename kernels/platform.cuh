@@ -1,0 +1,46 @@
+// What differs between a GPU and the host device. Every kernel includes this first.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+
+#define DEVICE __device__ __forceinline__
+#define SHARED __shared__
+#define KERNEL(threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) kernel(const __grid_constant__ Arguments p)
+
+// Dependent launch lets a kernel start while earlier ones still run. Until it has waited, it may read only constants
+// and may write nothing. No pointer is __restrict__, because the compiler moves such loads above the wait.
+DEVICE void let_successor_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class To, class From> DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+#else
+#include "host.h"
+#endif
+
+using int8 = signed char;
+using uint8 = unsigned char;
+using int16 = short;
+using uint16 = unsigned short;
+using int32 = int;
+using uint32 = unsigned;
+using int64 = long long;
+using uint64 = unsigned long long;
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;

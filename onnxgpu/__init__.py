@@ -1,0 +1,45 @@
+"""Runs ONNX models on NVIDIA GPUs. Importing it starts no CUDA, and loads the compiler only on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxgpu.errors import (
+    CompilerError,
+    DeviceError,
+    Error,
+    IndexOutOfRangeError,
+    InputError,
+    ModelError,
+    OutOfMemoryError,
+    ReferenceUnavailableError,
+    UnsupportedError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from onnxgpu.runtime.arrays import DeviceArray
+    from onnxgpu.session import Binding, Session
+
+_LAZY = {"Binding": "onnxgpu.session", "Session": "onnxgpu.session", "DeviceArray": "onnxgpu.runtime.arrays"}
+
+__all__ = [
+    "Binding",
+    "CompilerError",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "IndexOutOfRangeError",
+    "InputError",
+    "ModelError",
+    "OutOfMemoryError",
+    "ReferenceUnavailableError",
+    "Session",
+    "UnsupportedError",
+    "UsageError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'onnxgpu' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

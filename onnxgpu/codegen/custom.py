@@ -1,0 +1,57 @@
+"""Hand-written kernels. A `Custom` primitive's `emit(call)` returns its launches, made with `call.launch`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxgpu.codegen import cpp
+from onnxgpu.codegen.group import Context, Storage
+from onnxgpu.codegen.writer import KernelWriter
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.ir.expr import ONE, Expr
+from onnxgpu.ir.scalar import to_expr
+from onnxgpu.ir.sizes import Dim
+from onnxgpu.plan.data import Buffer, Launch
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    context: Context
+    inputs: Sequence[Storage]
+    outputs: Sequence[Storage]
+    allocate: Callable[[Expr], Buffer]
+
+    def scratch(self, dtype: DType, count: Dim) -> Storage:
+        """Uninitialised memory that lasts through this primitive's launches."""
+        return Storage(self.allocate(to_expr(count) * dtype.itemsize), dtype, (ONE,))
+
+    def launch(
+        self,
+        template: str,
+        blocks: Dim,
+        threads: int,
+        *,
+        reads: Mapping[str, Storage],
+        writes: Mapping[str, Storage],
+        sizes: Mapping[str, Dim] | None = None,
+        constants: Mapping[str, int | bool] | None = None,
+        types: Mapping[str, DType] | None = None,
+        synchronises: bool = False,
+    ) -> Launch:
+        """Runs a file of `kernels/`, which gets each buffer as `name(p)` and each size as `s.name()`.
+
+        The kernel must call `wait_for_inputs()` before it touches a buffer, and must allow for spare blocks.
+        """
+        writer = KernelWriter(self.context)
+        writer.define_constants(THREADS=threads, **(constants or {}))
+        writer.define_sizes(**{name: to_expr(size) for name, size in (sizes or {}).items()})
+        writer.allow_for(to_expr(blocks) * threads)
+        for name, dtype in (types or {}).items():
+            writer.text.line(f"using {name} = {cpp.storage_type(dtype)};")
+        for name, storage in {**reads, **writes}.items():
+            writer.allow_for(storage.buffer.nbytes)
+            pointer = writer.pointer(storage, is_written=name in writes)
+            writer.text.line(f"DEVICE auto {name}(const Arguments& p) {{ return {pointer}; }}")
+        writer.text.line(f'#include "{template}"')
+        return writer.launch(template.partition(".")[0], to_expr(blocks), threads, synchronises=synchronises)

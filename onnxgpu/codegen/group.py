@@ -1,0 +1,126 @@
+"""What the planner hands to the code generators: tensors in memory, and the fused work of one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxgpu.ir import algebra
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, make
+from onnxgpu.ir.sizes import Assumptions, Dim, volume
+from onnxgpu.ir.tensor import Combiner, Index, Tensor
+from onnxgpu.ir.traverse import LoadRewriter, Substitution, touches_memory, walk
+from onnxgpu.plan.data import Buffer
+from onnxgpu.plan.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """Where a tensor stands. Strides count elements of `dtype`, which may be narrower than the tensor's own type."""
+
+    buffer: Buffer
+    dtype: DType
+    strides: tuple[Expr, ...]
+
+    def offset(self, position: Sequence[Expr]) -> Expr:
+        return algebra.dot(position, self.strides)
+
+    def read(self, position: Sequence[Expr], dtype: DType, mask: Expr = TRUE) -> Expr:
+        return make("read", dtype, (mask, self.offset(position)), self)
+
+
+@dataclass(frozen=True)
+class Store:
+    storage: Storage
+    offset: Expr
+    value: Expr
+
+    def placed(self, place: Substitution) -> Store:
+        return Store(self.storage, place(self.offset), place(self.value))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines `values` over the columns. Later expressions refer to the outcome through the placeholders `results`."""
+
+    values: tuple[Expr, ...]
+    combiner: Combiner
+    results: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Context:
+    options: Options
+    assumptions: Assumptions
+    storages: Mapping[Tensor, Storage]
+
+    def resolver(self) -> LoadRewriter:
+        """Turns loads of tensors into reads of memory, whose operands are a mask and an offset."""
+        return LoadRewriter(lambda load, args: self.storages[load.attr].read(args[1:], load.dtype, args[0]))
+
+    def count(self, variables: Iterable[Expr]) -> Dim:
+        return self.assumptions.size(volume(x.extent for x in variables))
+
+    def guess(self, x: Expr) -> int:
+        """The current value, for choices that are right whatever it becomes."""
+        return self.assumptions.evaluate.integer(x)
+
+    def main_read(self, values: Iterable[Expr]) -> Expr | None:
+        """The read of the largest buffer, preferring activations to constants."""
+        return max(
+            reads_in(values),
+            key=lambda read: (read.attr.buffer.kind != "constant", self.guess(read.attr.buffer.nbytes)),
+            default=None,
+        )
+
+    def by_stride(self, variables: Iterable[Expr], offset: Expr) -> list[Expr]:
+        """The variables that move an offset, the one that moves it least first."""
+        steps: dict[Expr, int] = {}
+        for term, coefficient in algebra.terms_of(offset).items():
+            factors = algebra.factors_of(term)
+            step = abs(coefficient) * self.guess(volume(x for x in factors if x.is_uniform))
+            for factor in factors:
+                if (variable := lowest_digit_of(factor)) is not None:
+                    steps[variable] = min(step, steps.get(variable, step))
+        return sorted((x for x in reversed(list(variables)) if x in steps), key=steps.__getitem__)
+
+
+def lowest_digit_of(factor: Expr) -> Expr | None:
+    """The variable v, if the factor is v or v % n."""
+    inner = factor.args[0] if factor.op == "mod" else factor
+    return inner if inner.op == "var" else None
+
+
+def steps_by_one(position: Expr, variable: Expr) -> bool:
+    return any(abs(c) == 1 and lowest_digit_of(term) is variable for term, c in algebra.terms_of(position).items())
+
+
+def reads_in(values: Iterable[Expr]) -> list[Expr]:
+    return [node for node in walk(values, touches_memory) if node.op == "read"]
+
+
+def with_last(variables: Index, last: Expr | None) -> Index:
+    return variables if last not in variables or last is None else (*(x for x in variables if x is not last), last)
+
+
+@dataclass(frozen=True)
+class StridedView:
+    """A read whose offset is `start` plus a multiple of each variable."""
+
+    storage: Storage
+    start: Expr
+    strides: tuple[Expr, ...]
+
+
+def as_strided(read: Expr, variables: Index) -> StridedView | None:
+    if read.op != "read" or read.args[0] is not TRUE:
+        return None
+    weights: dict[Expr, list[tuple[Expr, int]]] = {x: [] for x in (*variables, ONE)}
+    for term, coefficient in algebra.terms_of(read.args[1]).items():
+        moving = [x for x in algebra.factors_of(term) if not x.is_uniform] or [ONE]
+        if len(moving) > 1 or moving[0] not in weights:
+            return None
+        weights[moving[0]].append((volume(x for x in algebra.factors_of(term) if x.is_uniform), coefficient))
+    strides = tuple(ZERO if x.is_const else algebra.linear(weights[x]) for x in variables)
+    return StridedView(read.attr, algebra.linear(weights[ONE]), strides)

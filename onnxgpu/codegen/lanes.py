@@ -1,0 +1,107 @@
+"""Lets one thread handle several adjacent elements, so that its memory accesses are up to 16 bytes wide."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnxgpu.codegen import cpp
+from onnxgpu.codegen.group import Store, reads_in
+from onnxgpu.codegen.writer import Block
+from onnxgpu.ir import algebra
+from onnxgpu.ir.expr import TRUE, Expr, index, variable
+from onnxgpu.ir.traverse import walk
+
+MOST_LANES = 8
+
+
+def widest(extent: Expr, itemsize: int) -> int:
+    """The most lanes that divide the extent and fit one access."""
+    return math.gcd(algebra.content(extent), max(1, min(MOST_LANES, 16 // itemsize)))
+
+
+class Lanes:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.variable = variable("lane", index(count))
+
+    def spread(self, name: str, extent: Expr) -> tuple[Expr, Expr]:
+        """A variable that counts vectors along an extent, and the element that it and the lane stand for."""
+        vectors = algebra.exact_quotient(extent, index(self.count))
+        if vectors is None:
+            vectors = algebra.wrap((algebra.unwrap(extent) + (self.count - 1)) // self.count, positive=True)
+        vector = variable(name, vectors)
+        return vector, vector * self.count + self.variable
+
+    def vary(self, x: Expr) -> bool:
+        return self.variable in x.variables
+
+    def start_of(self, offset: Expr) -> Expr | None:
+        """Lane 0's offset, if the lanes are adjacent and aligned in memory."""
+        start = offset - self.variable
+        return None if self.vary(start) or algebra.content(start) % self.count else start
+
+    def access(self, read: Expr, is_ragged: bool = False) -> tuple[Expr, int] | None:
+        """The offset and width of the one access that serves all lanes, if there is one."""
+        if not self.vary(read):
+            return read.args[1], 1
+        start = None if is_ragged or self.vary(read.args[0]) else self.start_of(read.args[1])
+        return None if start is None else (start, self.count)
+
+    def fetchable(self, values: Iterable[Expr], is_ragged: bool = False) -> list[Expr]:
+        """The reads that can be issued early, one access each."""
+        return [
+            read
+            for read in reads_in(values)
+            if self.access(read, is_ragged) and not any(x.op == "held" for x in read.variables)
+        ]
+
+    def packed_type(self, read: Expr) -> str:
+        return f"Packed<{cpp.storage_type(read.attr.dtype)}, {self.count if self.vary(read) else 1}>"
+
+    def packed_bytes(self, read: Expr) -> int:
+        return max(4, int(read.attr.dtype.itemsize) * (self.count if self.vary(read) else 1))
+
+    def fetch(self, block: Block, read: Expr) -> str:
+        access = self.access(read)
+        assert access is not None
+        return block.load(read, *access)
+
+    @contextlib.contextmanager
+    def loop(self, block: Block, values: Sequence[Expr], is_inside: Expr = TRUE) -> Iterator[Block]:
+        """A block for one lane, after all that the lanes share. Lanes where `is_inside` fails do nothing."""
+        for x in (*values, is_inside):
+            if not self.vary(x):
+                block.value(x)
+        for x in walk((*values, is_inside), lambda x: self.vary(x) and x.op not in ("var", "held")):
+            if x.op == "read" and x not in block.fetched and self.access(x, is_inside is not TRUE):
+                text, name = self.fetch(block, x), block.writer.fresh("v")
+                block.line(f"const auto {name} = {text};")
+                block.fetched[x] = name
+        for x in walk((*values, is_inside), lambda x: self.vary(x) and x not in block.fetched and x.op != "held"):
+            for arg in x.args if x.op != "var" else ():
+                if not self.vary(arg):
+                    block.value(arg)
+        block.line("#pragma unroll")
+        with block.nested(f"for (int lane = 0; lane < {self.count}; ++lane)") as inner:
+            if is_inside is not TRUE:
+                inner.line(f"if (!{inner.value(is_inside)}) continue;")
+            yield inner
+
+    def store(self, block: Block, stores: Sequence[Store], is_inside: Expr = TRUE) -> None:
+        starts = [self.start_of(store.offset) if is_inside is TRUE else None for store in stores]
+        names = [block.writer.fresh("out") for _ in stores]
+        for store, name in zip(stores, names, strict=True):
+            block.line(f"{cpp.value_type(store.value.dtype)} {name}[{self.count}];")
+        scattered = [store.offset for store, start in zip(stores, starts, strict=True) if start is None]
+        with self.loop(block, [*(store.value for store in stores), *scattered], is_inside) as inner:
+            for store, start, name in zip(stores, starts, names, strict=True):
+                inner.line(f"{name}[lane] = {inner.value(store.value)};")
+                if start is None:
+                    inner.line(
+                        f"store<1>({inner.address(store.storage, store.offset, is_written=True)}, {name} + lane);"
+                    )
+        for store, start, name in zip(stores, starts, names, strict=True):
+            if start is not None:
+                block.line(f"store<{self.count}>({block.address(store.storage, start, is_written=True)}, {name});")

@@ -1,0 +1,147 @@
+"""What all tiers of matrix kernel share: the problem in terms of batches, rows, columns and depth, and the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxgpu.codegen import cpp
+from onnxgpu.codegen.group import Context, Store
+from onnxgpu.codegen.lanes import Lanes
+from onnxgpu.codegen.writer import PARAMETERS, KernelWriter
+from onnxgpu.ir import algebra
+from onnxgpu.ir.dtypes import FLOAT32, DType
+from onnxgpu.ir.expr import TRUE, Expr, index, variable
+from onnxgpu.ir.sizes import unflatten, volume
+from onnxgpu.ir.tensor import Index, Primitive, Tensor, Window
+from onnxgpu.ir.traverse import Substitution
+
+SUMS = "sums"  # the name of the placeholder for the product's result
+ROW_ALIGNMENT = 16  # bytes, which the tensor-core tiers' copies need
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Constant weights stand as [groups * steps, columns, step depth], zero-padded, with each tap in whole steps.
+
+    Within each run of 4 * lanes columns, they are ordered so that a thread's sums are `lanes` adjacent columns.
+    """
+
+    lanes: int
+    steps_per_tap: int
+
+
+class Product(Primitive):
+    """A MatMul (no window) or a Conv, once its tier is chosen. Operands stand in memory as `element`."""
+
+    def __init__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        window: Window | None,
+        groups: int,
+        tier: str,
+        element: DType,
+        row_bytes: int = 0,
+        packing: Packing | None = None,
+    ) -> None:
+        super().__init__((a, b))
+        self.operands = (a, b)
+        self.window, self.groups, self.tier, self.element = window, groups, tier, element
+        self.row_bytes, self.packing = row_bytes, packing  # the depth of one step, in bytes
+
+    @property
+    def column_axis(self) -> int:
+        return -1 if self.window is None else 1
+
+    def contiguous_axes(self, operand: int) -> tuple[int, ...]:
+        """One of these axes of an operand should be contiguous, or must be for the tensor cores."""
+        if operand == 0:
+            return (self.column_axis,)
+        if self.packing is not None or self.window is not None:
+            return (-1,)
+        return (-2,) if self.element is FLOAT32 and self.tier != "portable" else (-2, -1)
+
+    @property
+    def alignment(self) -> int:
+        return 1 if self.tier == "portable" else ROW_ALIGNMENT
+
+
+class Problem:
+    """A convolution's rows are its images and pixels, its batches are its groups, and its depth is taps by channels."""
+
+    def __init__(self, product: Product, result: Tensor) -> None:
+        self.product, self.result = product, result
+        a, extents = product.operands[0], result.extents
+        if product.window is None:
+            self.batch_extents, self.row_extents, self.columns = extents[:-2], extents[-2:-1], extents[-1]
+            self.channels, self.taps = a.extents[-1], index(1)
+        else:
+            self.batch_extents, self.row_extents = (index(product.groups),), (extents[0], *extents[2:])
+            self.columns, self.channels = extents[1] // product.groups, a.extents[1] // product.groups
+            self.taps = volume(map(index, product.window.kernel))
+        self.batches, self.rows, self.depth = (
+            volume(self.batch_extents),
+            volume(self.row_extents),
+            self.taps * self.channels,
+        )
+        self.batch, self.row = variable("batch", self.batches), variable("m", self.rows)
+        self.batch_position = unflatten(self.batch, self.batch_extents)
+        self.row_position = unflatten(self.row, self.row_extents)
+
+    @property
+    def flops(self) -> Expr:
+        return self.batches * self.rows * self.columns * self.depth * 2
+
+    def position(self, column: Expr) -> Index:
+        """In the result."""
+        if self.product.window is None:
+            return (*self.batch_position, self.row, column)
+        return (self.row_position[0], self.batch * self.columns + column, *self.row_position[1:])
+
+    def describe(self, context: Context) -> str:
+        sizes = (self.batches, self.rows, self.columns, self.depth)
+        return "x".join(str(context.guess(x)) for x in sizes).removeprefix("1x")
+
+
+class Epilogue:
+    """Everything fused after a product, for one vector of columns. Its reads are apart, so that they can start early."""
+
+    def __init__(self, problem: Problem, stores: Sequence[Store], lane_count: int) -> None:
+        self.problem, self.lanes = problem, Lanes(lane_count)
+        _, column = self.lanes.spread("n", problem.columns)
+        is_whole = algebra.content(problem.columns) % lane_count == 0
+        self.is_inside = TRUE if is_whole else column < problem.columns
+        place = Substitution(zip(problem.result.variables, problem.position(column), strict=True))
+        self.stores = [store.placed(place) for store in stores]
+        reads = self.lanes.fetchable((store.value for store in self.stores), not is_whole)
+        self.column_reads = [read for read in reads if problem.row not in read.variables]
+        self.element_reads = [read for read in reads if problem.row in read.variables]
+
+    def registers(self, rows: int) -> int:
+        """To hold what it reads for one vector of columns in so many rows."""
+        column_bytes, element_bytes = (
+            sum(map(self.lanes.packed_bytes, x)) for x in (self.column_reads, self.element_reads)
+        )
+        return (column_bytes + rows * element_bytes) // 4
+
+    def write(self, writer: KernelWriter, sum_type: DType) -> None:
+        problem, text = self.problem, writer.text
+        writer.define_sizes(batches=problem.batches, rows=problem.rows, columns=problem.columns)
+        writer.define_constants(LANES=self.lanes.count)
+        text.line(f"using Sum = {cpp.value_type(sum_type)};")
+        fetched = {}
+        for kind, where, reads in ("Column", "", self.column_reads), ("Element", "Index m, ", self.element_reads):
+            fields = " ".join(f"{self.lanes.packed_type(read)} item{i};" for i, read in enumerate(reads))
+            text.line(f"struct {kind}Values {{ {fields} }};")
+            header = f"DEVICE {kind}Values fetch_{kind.lower()}s({PARAMETERS}, Index batch, {where}Index n)"
+            with text.nested(header) as body:
+                body.line(f"return {{{', '.join([self.lanes.fetch(body, read) for read in reads])}}};")
+            fetched.update({read: f"{kind.lower()}s.item{i}" for i, read in enumerate(reads)})
+        header = (
+            f"DEVICE void finish({PARAMETERS}, Index batch, Index m, Index n, const Sum* sums, "
+            "const ColumnValues& columns, const ElementValues& elements)"
+        )
+        with text.nested(header, {SUMS: "sums[{lane}]"}) as body:
+            body.fetched.update(fetched)
+            self.lanes.store(body, self.stores, self.is_inside)

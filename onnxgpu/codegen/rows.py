@@ -1,0 +1,202 @@
+"""Reductions over the same rows, with the maps before and after them: softmax, norms, pools and the like.
+
+Each reduction is one pass over the columns. A thread's lanes run along whichever of rows and columns is contiguous.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxgpu.codegen import cpp
+from onnxgpu.codegen.group import Context, Reduction, Store, with_last
+from onnxgpu.codegen.lanes import Lanes, widest
+from onnxgpu.codegen.pointwise import blocks_for
+from onnxgpu.codegen.writer import Block, KernelWriter
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.sizes import Dim, current, unflatten, volume
+from onnxgpu.ir.tensor import Combiner, Index
+from onnxgpu.ir.traverse import Substitution
+from onnxgpu.plan.data import Launch
+
+SHORT_ROW = 16  # one thread takes a row this short, whatever its stride
+CACHE_BYTES = 320  # of registers a thread, to read a row once for all passes
+UNROLLED_STEPS = 32
+THREADS_TO_FILL_A_MULTIPROCESSOR = 512
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`parts` threads share a row; they are adjacent, or else the threads of adjacent rows are."""
+
+    threads: int
+    parts: int
+    parts_are_adjacent: bool
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.threads // self.parts
+
+
+def _power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _choose_shape(context: Context, rows: int, vectors: Dim, along_columns: bool) -> Shape:
+    wanted = context.options.target.multiprocessors * THREADS_TO_FILL_A_MULTIPROCESSOR
+    if not isinstance(vectors, int):  # few and coarse guards
+        vectors = 128 if vectors <= 512 else 1024 if vectors <= 16384 else 65536
+    to_fill = _power_of_two_above(-(-wanted // rows))
+    if along_columns:
+        least = min(_power_of_two_above(vectors), 32)
+        parts = min(max(least, min(_power_of_two_above(vectors) // 4, max(to_fill, 256))), 1024)
+        return Shape(max(parts, 128 if rows * parts >= wanted else 64), parts, True)
+    parts = 1 if vectors <= SHORT_ROW else min(to_fill, _power_of_two_above(vectors) // 4, 128)
+    return Shape(max(128, parts * min(_power_of_two_above(rows), 4)), parts, False)
+
+
+def define_total(text: Block, name: str, how: Combiner, width: int) -> None:
+    """A struct of accumulators, `width` of each."""
+    fields = [f"part{k}" for k in range(len(how.identity))]
+    with text.nested(f"struct alignas({max(4, *(x.dtype.itemsize for x in how.identity))}) {name}", end="};") as body:
+        for field, x in zip(fields, how.identity, strict=True):
+            body.line(f"{cpp.value_type(x.dtype)} {field}[{width}];")
+        with body.nested(f"static DEVICE {name} identity(const Arguments& p)") as function:
+            values = ["{" + ", ".join([function.value(x)] * width) + "}" for x in how.identity]
+            function.line(f"return {{{', '.join(values)}}};")
+        parameters = ", ".join(f"{cpp.value_type(x.dtype)} {x.attr}" for x in how.right)
+        bound = {x.attr: f"{field}[i]" for x, field in zip(how.left, fields, strict=True)}
+        with body.nested(f"DEVICE void add(int i, {parameters}, const Arguments& p)", bound) as function:
+            for k, x in enumerate(how.combined):
+                function.line(f"const {cpp.value_type(x.dtype)} next{k} = {function.value(x)};")
+            function.line(" ".join(f"{field}[i] = next{k};" for k, field in enumerate(fields)))
+        with body.nested(f"DEVICE void merge(const {name}& other, const Arguments& p)") as function:
+            function.line("#pragma unroll")
+            function.line(f"for (int i = 0; i < {width}; ++i) add(i, {', '.join(f'other.{x}[i]' for x in fields)}, p);")
+
+
+class _RowKernel:
+    def __init__(self, context: Context, rows: Index, columns: Index, main: Expr | None) -> None:
+        self.context, self.writer = context, KernelWriter(context)
+        ranked = [] if main is None else context.by_stride((*rows, *columns), main.args[1])
+        rows, columns = (with_last(xs, next((x for x in ranked if x in xs), None)) for xs in (rows, columns))
+        row_total, column_total = (volume(x.extent for x in xs) for xs in (rows, columns))
+        is_long = context.guess(column_total) > SHORT_ROW or column_total.symbolic
+        self.along_columns = is_long and (not ranked or ranked[0] in columns)
+        vectorised = columns if self.along_columns else rows
+        count = 1
+        if main is not None and ranked and ranked[0] in vectorised:
+            extent = column_total if self.along_columns else ranked[0].extent
+            count = widest(extent, main.attr.dtype.itemsize)
+        self.lanes = Lanes(count)
+        self.row, row = (Lanes(1) if self.along_columns else self.lanes).spread("row", row_total)
+        self.column, column = (self.lanes if self.along_columns else Lanes(1)).spread("column", column_total)
+        digits = (*unflatten(row, [x.extent for x in rows]), *unflatten(column, [x.extent for x in columns]))
+        self.place = Substitution(zip((*rows, *columns), digits, strict=True))
+        self.width = 1 if self.along_columns else count
+        vectors = context.assumptions.size(self.column.extent)
+        self.shape = _choose_shape(context, context.guess(self.row.extent), vectors, self.along_columns)
+        self.steps = -(-vectors // self.shape.parts) if isinstance(vectors, int) else None
+        self.cached: dict[Expr, str] = {}
+        self.detail = f"{context.guess(row_total)} rows of {current(vectors) * count // self.width}"
+
+    @contextlib.contextmanager
+    def sweep(self, body: Block) -> Iterator[Block]:
+        """This thread's columns."""
+        parts, limit = self.shape.parts, body.value(self.column.extent)
+        if self.steps is not None and self.steps <= UNROLLED_STEPS:
+            body.line("#pragma unroll")
+            with body.nested(f"for (int step = 0; step < {self.steps}; ++step)") as block:
+                block.line(f"const Index column = part + step * {parts};")
+                if self.steps * parts != self.column.extent.attr:
+                    block.line(f"if (column >= {limit}) continue;")
+                block.fetched.update({read: f"{name}[step]" for read, name in self.cached.items()})
+                yield block
+        else:
+            body.line("#pragma unroll 4")
+            with body.nested(f"for (Index column = part; column < {limit}; column += {parts})") as block:
+                yield block
+
+    def cache(self, body: Block, reads: Sequence[Expr]) -> None:
+        if not reads:
+            return
+        names = {read: self.writer.fresh("cache") for read in reads}
+        for read, name in names.items():
+            body.line(f"{self.lanes.packed_type(read)} {name}[{self.steps}];")
+        with self.sweep(body) as block:
+            for read, name in names.items():
+                block.line(f"{name}[step] = {self.lanes.fetch(block, read)};")
+        self.cached.update(names)
+
+    def begin(self, body: Block, passes: Sequence[Sequence[Expr]]) -> None:
+        shape, rows = self.shape, body.value(self.row.extent)
+        own_row, part = ("/", "%") if shape.parts_are_adjacent else ("%", "/")
+        divisor = shape.parts if shape.parts_are_adjacent else shape.rows_per_block
+        body.line("const Sizes s(p);")
+        body.line("let_successor_start();")
+        body.line(
+            f"const Index own_row = Index(blockIdx.x) * {shape.rows_per_block} + threadIdx.x {own_row} {divisor};"
+        )
+        body.line(f"const int part = {f'threadIdx.x {part} {divisor}' if shape.parts > 1 else 0};")
+        body.line(f"const bool is_live = own_row < {rows};")
+        body.line("const Index row = is_live ? own_row : 0;  // spare threads still meet the others at barriers")
+        reads = self.lanes.fetchable(value for values in passes for value in values)
+        reads = [read for read in reads if self.column in read.variables]
+        if (
+            self.steps is None
+            or self.steps > UNROLLED_STEPS
+            or len(passes) == 1
+            or self.steps * sum(map(self.lanes.packed_bytes, reads)) > CACHE_BYTES
+        ):
+            reads = []
+        early = [x for x in reads if x.attr.buffer.kind == "constant" and not any(arg.reads for arg in x.args)]
+        self.cache(body, early)
+        body.line("wait_for_inputs();")
+        body.line(
+            f"if ({'!is_live' if shape.parts == 1 else f'Index(blockIdx.x) * {shape.rows_per_block} >= {rows}'}) return;"
+        )
+        self.cache(body, [read for read in reads if read not in early])
+
+    def reduce(self, body: Block, number: int, values: Sequence[Expr], results: Sequence[Expr]) -> None:
+        total, shape = f"total{number}", self.shape
+        body.line(f"Total{number} {total} = Total{number}::identity(p);")
+        with self.sweep(body) as block, self.lanes.loop(block, values) as lane:
+            lane.line(f"{total}.add({'lane' if self.width > 1 else 0}, {', '.join(map(lane.value, values))}, p);")
+        if shape.parts > 1:
+            stride = 1 if shape.parts_are_adjacent else shape.rows_per_block
+            body.line(f"combine_parts<{shape.threads}, {shape.parts}, {stride}>({total}, p);")
+        body.bound.update({x.attr: f"{total}.part{k}[{{lane}}]" for k, x in enumerate(results)})
+
+
+def emit(
+    context: Context,
+    rows: Index,
+    columns: Index,
+    reductions: Sequence[Reduction],
+    row_stores: Sequence[Store],
+    element_stores: Sequence[Store],
+) -> Launch:
+    kernel = _RowKernel(context, rows, columns, context.main_read(reductions[0].values))
+    writer, shape, place = kernel.writer, kernel.shape, kernel.place
+    element_stores = [store.placed(place) for store in element_stores]
+    passes = [place.all(reduction.values) for reduction in reductions]
+    if shape.parts > 1:
+        writer.text.line('#include "collective.cuh"')
+    for number, reduction in enumerate(reductions):
+        define_total(writer.text, f"Total{number}", reduction.combiner, kernel.width)
+    with writer.text.nested(f"KERNEL({shape.threads}, 1)") as body:
+        kernel.begin(body, passes + [tuple(store.value for store in element_stores)] * bool(element_stores))
+        for number, reduction in enumerate(reductions):
+            kernel.reduce(body, number, passes[number], reduction.results)
+        body.line("if (!is_live) return;")
+        if element_stores:
+            with kernel.sweep(body) as block:
+                kernel.lanes.store(block, element_stores)
+        if row_stores:
+            with body.nested("if (part == 0)") as block:
+                lanes = Lanes(1) if kernel.along_columns else kernel.lanes
+                lanes.store(block, [store.placed(place) for store in row_stores])
+    blocks = blocks_for(kernel.row.extent, shape.rows_per_block)
+    detail = f"{kernel.detail}, {len(reductions)} reduction(s), {shape.parts} thread(s) a row"
+    return writer.launch("reduce", blocks, shape.threads, synchronises=shape.parts > 1, detail=detail)

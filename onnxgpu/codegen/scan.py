@@ -1,0 +1,41 @@
+"""Running combinations along rows. The planner splits long rows first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxgpu.codegen.group import Context, Storage
+from onnxgpu.codegen.pointwise import blocks_for
+from onnxgpu.codegen.rows import SHORT_ROW, define_total
+from onnxgpu.codegen.writer import PARAMETERS, KernelWriter
+from onnxgpu.ir.expr import Expr, variable
+from onnxgpu.ir.sizes import unflatten, volume
+from onnxgpu.ir.tensor import Combiner, Index
+from onnxgpu.ir.traverse import Substitution
+from onnxgpu.plan.data import Launch
+
+THREADS = 256
+
+
+def emit(
+    context: Context, variables: Index, values: Sequence[Expr], how: Combiner, outputs: Sequence[Storage]
+) -> Launch:
+    extents = [x.extent for x in variables]
+    row, column = variable("row", volume(extents[:-1])), variable("column", extents[-1])
+    position = (*unflatten(row, extents[:-1]), column)
+    place = Substitution(zip(variables, position, strict=True))
+    length = extents[-1].high
+    parts = 1 if length <= SHORT_ROW else 32 if length <= 128 else THREADS
+
+    writer = KernelWriter(context)
+    writer.define_constants(THREADS=THREADS, PARTS=parts)
+    writer.define_sizes(rows=row.extent, columns=column.extent)
+    define_total(writer.text, "Total", how, 1)
+    with writer.text.nested(f"DEVICE Total element({PARAMETERS}, Index row, Index column)") as body:
+        body.line(f"return {{{', '.join('{' + body.value(place(x)) + '}' for x in values)}}};")
+    with writer.text.nested(f"DEVICE void write({PARAMETERS}, Index row, Index column, const Total& total)") as body:
+        for k, storage in enumerate(outputs):
+            body.line(f"store<1>({body.address(storage, storage.offset(position), is_written=True)}, total.part{k});")
+    writer.text.line('#include "scan.cuh"')
+    detail = f"{context.guess(row.extent)} rows of {context.guess(column.extent)}"
+    return writer.launch("scan", blocks_for(row.extent, THREADS // parts), THREADS, synchronises=True, detail=detail)

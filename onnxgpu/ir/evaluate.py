@@ -1,0 +1,89 @@
+"""Works out small tensors while lowering, so that shape arithmetic launches nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnxgpu.ir import scalar
+from onnxgpu.ir.build import positions
+from onnxgpu.ir.expr import FALSE, Expr
+from onnxgpu.ir.sizes import flatten
+from onnxgpu.ir.tensor import Constant, Index, Input, Map, Reduce, Tensor
+from onnxgpu.ir.traverse import LoadRewriter, Substitution, substitute
+
+WORK_LIMIT = 20_000  # elements visited; past it the device is quicker
+DEPTH_LIMIT = 40
+
+
+class _UnknownError(Exception):
+    pass
+
+
+class HostEvaluator:
+    """`input_element(tensor, offset)` gives an element of an input if the host has it; `pin` fixes a uniform value."""
+
+    def __init__(self, input_element: Callable[[Tensor, int], Expr | None], pin: Callable[[Expr], Expr]) -> None:
+        self._input_element, self._pin = input_element, pin
+        self._known: dict[tuple[Tensor, Index], Expr] = {}
+        self._depth = self._work = 0
+
+    def elements(self, tensor: Tensor) -> tuple[Expr, ...] | None:
+        """All elements as uniform expressions, or None if they need the device."""
+        if tensor.elements is not None:
+            return tensor.elements
+        if tensor.size > WORK_LIMIT:
+            return None
+        try:
+            return tuple(self._element(tensor, at) for at in positions(tensor.shape))
+        except _UnknownError:
+            return None
+
+    def _element(self, tensor: Tensor, at: Index) -> Expr:
+        if (tensor, at) not in self._known:
+            self._depth += 1
+            self._spend(1)
+            value = self._compute(tensor, at)
+            if not value.is_uniform:  # an index check that fails; the kernel will report it
+                raise _UnknownError
+            is_rounded = value.is_const and tensor.dtype.is_narrow_float
+            self._known[tensor, at] = value.widen().cast(tensor.dtype) if is_rounded else value
+            self._depth -= 1
+        return self._known[tensor, at]
+
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > WORK_LIMIT or self._depth > DEPTH_LIMIT:
+            raise _UnknownError
+
+    def _compute(self, tensor: Tensor, at: Index) -> Expr:
+        primitive = tensor.primitive
+        if tensor.elements is not None:
+            return scalar.select(flatten(at, tensor.shape), tensor.elements)
+        if isinstance(primitive, Constant) and tensor.dtype.kind != "complex":
+            return scalar.const(primitive.array[tuple(x.attr for x in at)].item(), tensor.dtype)
+        if isinstance(primitive, Input) and tensor.is_static:
+            if (value := self._input_element(tensor, flatten(at, tensor.shape).attr)) is not None:
+                return value
+        elif isinstance(primitive, Map):
+            return self._resolve(substitute(primitive.value, tensor.variables, at))
+        elif isinstance(primitive, Reduce):
+            how, total = primitive.combiner, primitive.combiner.identity
+            if any(x.extent.high > WORK_LIMIT for x in primitive.over):
+                raise _UnknownError
+            for point in positions(x.extent.attr for x in primitive.over):
+                self._spend(1)
+                place = Substitution(zip((*tensor.variables, *primitive.over), (*at, *point), strict=True))
+                values = [self._resolve(place(x)) for x in primitive.expressions]
+                total = Substitution(zip((*how.left, *how.right), (*total, *values), strict=True)).all(how.combined)
+            return total[tensor.position]
+        raise _UnknownError
+
+    def _resolve(self, value: Expr) -> Expr:
+        def fetch(load: Expr, args: tuple[Expr, ...]) -> Expr:
+            if not all(x.is_uniform for x in args):
+                raise _UnknownError
+            if self._pin(args[0]) is FALSE:
+                return scalar.const(0, load.dtype)
+            return self._element(load.attr, tuple(map(self._pin, args[1:])))
+
+        return LoadRewriter(fetch)(value)

@@ -1,0 +1,240 @@
+"""Builds scalar expressions, folding constants and applying only those identities that change no result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from onnxgpu.ir.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
+from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Number, Operand, index, make
+from onnxgpu.ir.folding import FLOAT_FUNCTIONS, INTEGER_FUNCTIONS, fold, represent
+
+_COMPARISONS = frozenset({"lt", "le", "eq"})
+
+
+def const(value: Number, dtype: DType) -> Expr:
+    value = represent(value.item() if isinstance(value, np.generic) else value, dtype.compute)
+    if dtype.is_integer:
+        return make("const", dtype, (), value, value, value)
+    return make("const", dtype, (), value)
+
+
+def to_expr(value: Operand, dtype: DType | None = None) -> Expr:
+    """A number or a size takes `dtype`, or else the natural type; an expression is left as it is."""
+    if isinstance(value, Expr):
+        return value
+    if type(value) is int and (dtype is None or dtype is INDEX):
+        return index(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool | int | float):
+        if isinstance(value, float) and dtype is not None and not dtype.is_float and not value.is_integer():
+            raise TypeError(f"{value} is no {dtype}")
+        return const(
+            value, dtype or (BOOL if isinstance(value, bool) else INDEX if isinstance(value, int) else FLOAT32)
+        )
+    return cast(value.expr, dtype or INDEX)
+
+
+def _alike(operands: Sequence[Operand]) -> list[Expr]:
+    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), None)
+    args = [to_expr(x, dtype) for x in operands]
+    if any(x.dtype is not args[0].dtype for x in args):
+        raise TypeError(f"operands have different types: {', '.join(str(x.dtype) for x in args)}")
+    return args
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """A function of `folding`'s tables, on operands of one type."""
+    args = _alike(operands)
+    source = args[0].dtype
+    if source is INDEX and op in _INDEX_BUILDERS:
+        return _INDEX_BUILDERS[op](*args)
+    if op not in (FLOAT_FUNCTIONS if source.is_float else INTEGER_FUNCTIONS):
+        raise TypeError(f"{op} is not defined on {source}")
+    result = BOOL if op in _COMPARISONS else source
+    if all(x.is_const for x in args):
+        return const(fold(op, [x.attr for x in args], source, result), result)
+    simpler = _as_index_arithmetic(op, args) if source is INT64 or source is INT32 else None
+    if simpler is None:
+        simpler = _identity(op, args)
+    return make(op, result, tuple(args)) if simpler is None else simpler
+
+
+def _is_value(x: Expr, value: Number) -> bool:
+    return x.is_const and x.attr == value
+
+
+def _identity(op: str, args: list[Expr]) -> Expr | None:
+    a, b = args[0], args[-1]
+    if a.dtype is BOOL:
+        if op == "not" and a.op == "not":
+            return a.args[0]
+        if op in ("and", "or"):
+            neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+            return absorbing if absorbing in args else a if b is neutral or a is b else b if a is neutral else None
+    if op in ("mul", "div") and _is_value(b, 1):
+        return a
+    if op == "mul" and _is_value(a, 1):
+        return b
+    if a.dtype.is_integer and op in ("add", "sub") and _is_value(b, 0):
+        return a
+    return None
+
+
+def _as_index_arithmetic(op: str, args: list[Expr]) -> Expr | None:
+    """Integers that came from sizes and positions stay in the canonical form, where they can cancel."""
+    if op not in _INDEX_BUILDERS or not all(x.is_const or (x.op == "cast" and x.args[0].dtype is INDEX) for x in args):
+        return None
+    inner = [cast(x, INDEX) for x in args]
+    if op in ("div", "rem", "mod", "floordiv") and (inner[0].low < 0 or inner[1].low < 1):
+        return None
+    if op in ("add", "sub") or op in _COMPARISONS:
+        inner = [algebra.unwrap(x) for x in inner]
+    result = _INDEX_BUILDERS[op](*(algebra.wrap(x) if x.is_uniform and op != "add" else x for x in inner))
+    if result.dtype is BOOL:
+        return result
+    return cast(result, args[0].dtype) if _holds_all(args[0].dtype, result) else None
+
+
+def _holds_all(dtype: DType, x: Expr) -> bool:
+    # A product of free sizes has a vast range, but it counts the elements of something that exists.
+    counts_elements = dtype.bits == 64 and dtype.kind == "int" and x.dtype is INDEX and not x.reads
+    return (dtype.lowest <= x.low and x.high <= dtype.highest) or (counts_elements and algebra.content(x) < 1 << 32)
+
+
+def _index_extreme(op: str, a: Expr, b: Expr) -> Expr:
+    gap = algebra.subtract(b, a)
+    if gap.low >= 0 or gap.high <= 0:
+        return a if (gap.low >= 0) == (op == "min") else b
+    pick = min if op == "min" else max
+    return make(op, INDEX, (a, b), None, pick(a.low, b.low), pick(a.high, b.high))
+
+
+def _difference(a: Expr, b: Expr) -> Expr:
+    gap = algebra.subtract(a, b)
+    return algebra.unwrap(gap) if gap.is_uniform else gap
+
+
+def _truncated(a: Expr, b: Expr) -> Expr:
+    if a.low >= 0:
+        return algebra.floordiv(a, b)
+    return where(a >= 0, a // b, -(-a // b))
+
+
+_INDEX_BUILDERS: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b: algebra.add(a, b),
+    "sub": lambda a, b: algebra.subtract(a, b),
+    "mul": lambda a, b: algebra.multiply(a, b),
+    "neg": lambda a: algebra.subtract(ZERO, a),
+    "abs": lambda a: _index_extreme("max", a, -a),
+    "floordiv": lambda a, b: algebra.floordiv(a, b),
+    "mod": lambda a, b: algebra.mod(a, b),
+    "div": _truncated,
+    "rem": lambda a, b: a - b * _truncated(a, b),
+    "min": functools.partial(_index_extreme, "min"),
+    "max": functools.partial(_index_extreme, "max"),
+    "lt": lambda a, b: algebra.nonnegative(algebra.subtract(_difference(b, a), ONE)),
+    "le": lambda a, b: algebra.nonnegative(_difference(b, a)),
+    "eq": lambda a, b: algebra.is_zero(_difference(a, b)),
+    "nonnegative": lambda a: algebra.nonnegative(a),
+    "is_zero": lambda a: algebra.is_zero(a),
+}
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    if x.dtype is dtype:
+        return x
+    if x.is_const:
+        return const(fold("cast", [x.attr], x.dtype, dtype), dtype)
+    if x.dtype.is_integer and dtype.is_integer and (dtype is INDEX or _holds_all(dtype, x)):
+        if x.op == "cast" and x.attr:
+            return cast(x.args[0], dtype)
+        return make("cast", dtype, (x,), True, x.low, x.high)  # the attribute says that the value is kept
+    if x.dtype is BOOL and dtype.is_integer:
+        return make("cast", dtype, (x,), None, 0, 1)
+    return make("cast", dtype, (x,))
+
+
+def relabel(x: Expr, dtype: DType) -> Expr:
+    """The same register under another type with the same compute type."""
+    if x.op == "relabel":
+        x = x.args[0]
+    if x.dtype is dtype:
+        return x
+    return const(x.attr, dtype) if x.is_const else make("relabel", dtype, (x,))
+
+
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    if x.is_const and not dtype.is_float:  # a NaN's payload would not survive as a Python float
+        return const(fold("bitcast", [x.attr], x.dtype, dtype), dtype)
+    return x if x.dtype is dtype else make("bitcast", dtype, (x,))
+
+
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
+    """Both branches are evaluated, so a load that may be out of range needs a mask of its own."""
+    test = to_expr(condition, BOOL)
+    a, b = _alike((if_true, if_false))
+    if test.is_const or a is b:
+        return a if test is TRUE or a is b else b
+    if test.op == "not":
+        return where(test.args[0], b, a)
+    if a.op == "where" and a.args[0] is test:
+        return where(test, a.args[1], b)
+    if a is TRUE and b is FALSE:
+        return test
+    if a.dtype.is_integer:
+        return make("where", a.dtype, (test, a, b), None, min(a.low, b.low), max(a.high, b.high))
+    return make("where", a.dtype, (test, a, b))
+
+
+def select(position: Expr, choices: Sequence[Expr], first: int = 0) -> Expr:
+    """choices[position - first]."""
+    if position.is_const:
+        return choices[min(max(position.attr - first, 0), len(choices) - 1)]  # type: ignore[no-any-return]
+    half = len(choices) // 2
+    if not half:
+        return choices[0]
+    split = first + half
+    return where(position < split, select(position, choices[:half], first), select(position, choices[half:], split))
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    """NaN propagates."""
+    return apply("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    """NaN propagates."""
+    return apply("max", a, b)
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: a & b, conditions, TRUE)
+
+
+def within(position: Expr, size: Operand) -> Expr:
+    return (position >= 0) & (position < size)
+
+
+def checked(position: Expr, bound: Expr, site: str, mask: Expr = TRUE) -> Expr:
+    """An index from the data, counted from the end if negative. Out of range, it reports a fault and gives 0."""
+    if position.dtype.kind != "uint" or position.dtype.bits < 64:
+        position = cast(position, INT64)
+    plain = cast(position, INDEX)
+    if not plain.reads and within(plain, bound) is TRUE:
+        return plain
+    if plain.is_const and (plain >= -bound) is TRUE and plain.attr < 0:
+        return plain + bound
+    if mask is FALSE:
+        return ZERO
+    return make("checked", INDEX, (position, bound, mask), site, 0, max(bound.high, 1) - 1)
+
+
+from onnxgpu.ir import algebra  # noqa: E402  (it needs `expr` complete, and `expr` needs this module)

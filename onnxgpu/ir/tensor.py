@@ -1,0 +1,233 @@
+"""Tensors, and the primitives that define them. Nothing here computes: a tensor is a recipe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.ir import scalar
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.ir.expr import FALSE, TRUE, Expr, Operand, make, variable
+from onnxgpu.ir.sizes import Dim, Shape, flatten, product, settled
+from onnxgpu.ir.traverse import loads_in, masked, substitute, walk
+
+Index = tuple[Expr, ...]
+
+
+def variables_for(shape: Iterable[Dim | Expr], prefix: str = "i") -> Index:
+    """Every tensor of a shape uses the same variables, so elementwise fusion substitutes nothing."""
+    return tuple(variable(f"{prefix}{axis}", scalar.to_expr(size)) for axis, size in enumerate(shape))
+
+
+class Tensor:
+    def __init__(self, shape: Iterable[Dim], dtype: DType, primitive: Primitive) -> None:
+        self.shape: Shape = tuple(map(settled, shape))
+        self.dtype = dtype
+        self.primitive = primitive
+        self.position = len(primitive.outputs)
+        primitive.outputs.append(self)
+        self.extents = tuple(scalar.to_expr(size) for size in self.shape)
+        self.is_empty = any(isinstance(size, int) and size == 0 for size in self.shape)
+        self.is_static = all(isinstance(size, int) for size in self.shape)
+        self.is_constant: bool = self.is_static and primitive.is_constant
+        self.elements: tuple[Expr, ...] | None = None  # uniform values, where planning knows them
+        self.origin: str | None = None  # the name of the ONNX node that it came from
+        self.serial: int | None = None  # the same whenever lowering takes the same path
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @functools.cached_property
+    def variables(self) -> Index:
+        return variables_for(self.extents)
+
+    def __getitem__(self, position: Operand | Sequence[Operand]) -> Expr:
+        return self.load(position if isinstance(position, Sequence) else (position,))
+
+    def load(self, position: Sequence[Operand], mask: Expr = TRUE) -> Expr:
+        """The element at a position that is in range wherever `mask` holds. Elsewhere it is zero."""
+        if len(position) != len(self.shape):
+            raise TypeError(f"{len(position)} indices for a tensor of rank {self.rank}")
+        at = tuple(scalar.to_expr(x) for x in position)
+        if mask is FALSE or self.is_empty:
+            return scalar.const(0, self.dtype)
+        if self.elements is not None:
+            offset = flatten(at, self.extents)
+            if offset.is_const or len(set(self.elements)) == 1 or not self.is_constant:
+                return masked(scalar.select(offset, self.elements), mask)
+        if isinstance(self.primitive, Map) and self.primitive.is_free:
+            return masked(substitute(self.primitive.value, self.variables, at), mask)
+        return self.plain_load(at, mask)
+
+    def plain_load(self, position: Index, mask: Expr = TRUE) -> Expr:
+        """A load that names this tensor, even where `load` would look through it."""
+        return scalar.const(0, self.dtype) if mask is FALSE else make("load", self.dtype, (mask, *position), self)
+
+    def __repr__(self) -> str:
+        return f"{type(self.primitive).__name__}<{self.dtype}{list(self.shape)}>"
+
+
+class Primitive:
+    """How one or more tensors follow from others."""
+
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
+        self.inputs = tuple(dict.fromkeys(inputs))
+        self.outputs: list[Tensor] = []
+        self.is_constant = all(tensor.is_constant for tensor in self.inputs)
+
+
+class Input(Primitive):
+    """Supplied at each run."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(())
+        self.name, self.is_constant = name, False
+
+
+class Constant(Primitive):
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(())
+        self.array: NDArray[Any] = np.asarray(array)
+
+
+class Computed(Primitive):
+    """A primitive that reads its inputs through expressions, into which their producers can fuse."""
+
+    def __init__(self, expressions: Sequence[Expr]) -> None:
+        self.expressions = tuple(expressions)
+        self.loads = loads_in(self.expressions)
+        super().__init__(load.attr for load in self.loads)
+        self.is_constant &= not any(x.symbolic for x in self.expressions)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Row-major, except that `inner_axis` varies fastest and its rows are padded to `alignment` bytes."""
+
+    inner_axis: int = -1
+    alignment: int = 1
+
+
+class Map(Computed):
+    """Each element is `value` at its position. One with a `layout` is always stored, and stored that way."""
+
+    def __init__(self, value: Expr, layout: Layout | None = None, *, is_kept: bool = False) -> None:
+        super().__init__((value,))
+        self.value, self.layout = value, layout
+        self.is_kept = is_kept or layout is not None
+        source = value.args[0] if value.op == "relabel" and not value.dtype.is_narrow_float else value
+        self.is_view = value.op == "load" and _is_direct(value)
+        is_cheap = _is_direct(source) if source.op == "load" else not value.reads and _is_short(value)
+        # It costs no more to recompute than to read. The depth is bounded because expressions are walked recursively.
+        self.is_free = is_cheap and not self.is_kept and value.depth <= 24
+
+
+def _is_direct(load: Expr) -> bool:
+    return load.args[0] is TRUE and not any(x.reads for x in load.args)
+
+
+def _is_short(value: Expr) -> bool:
+    return sum(node.dtype.is_float + 0.25 for node in walk((value,), lambda x: bool(x.variables))) <= 6
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """An associative and commutative operation on tuples: `combined` is written in terms of `left` and `right`."""
+
+    identity: tuple[Expr, ...]
+    left: tuple[Expr, ...]
+    right: tuple[Expr, ...]
+    combined: tuple[Expr, ...]
+
+
+class Reduce(Computed):
+    """Output k at a position combines values[k] over all values of the variables `over`."""
+
+    def __init__(self, values: Sequence[Expr], over: Index, combiner: Combiner) -> None:
+        super().__init__(values)
+        self.over, self.combiner = over, combiner
+        self.is_constant &= not any(x.symbolic for x in over)
+
+
+class Scan(Computed):
+    """Running combinations along the last axis, each including its own element."""
+
+    def __init__(self, values: Sequence[Expr], combiner: Combiner) -> None:
+        super().__init__(values)
+        self.combiner = combiner
+
+
+class Scatter(Computed):
+    """`initial`, into which each point of `over` where `mask` holds writes `value` at `target`.
+
+    `initial` is in the output's variables, or None if every element gets written. With a `reduction` (add, mul, min
+    or max), values combine with what is there. Without one, points must not share a target.
+    """
+
+    def __init__(
+        self, initial: Expr | None, over: Index, target: Index, value: Expr, mask: Expr, reduction: str | None
+    ) -> None:
+        super().__init__((value, mask, *target, *(() if initial is None else (initial,))))
+        self.over, self.rank, self.reduction = over, len(target), reduction
+        self.is_constant &= not any(x.symbolic for x in over)
+
+
+class MatMul(Primitive):
+    """[*batch, m, k] times [*batch, k, n]. Sums are kept in float32, or in the output's type if that is no float."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        super().__init__((a, b))
+        self.a, self.b = a, b
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window, with one entry for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads_before: Shape
+    pads_after: Shape
+
+    def span(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilations[axis] + 1
+
+    def output_sizes(self, sizes: Sequence[Dim]) -> Shape:
+        return tuple(
+            (size + self.pads_before[axis] + self.pads_after[axis] - self.span(axis)) // self.strides[axis] + 1
+            for axis, size in enumerate(sizes)
+        )
+
+    def source(self, position: Sequence[Expr], tap: Sequence[Expr]) -> Index:
+        """Where a tap of the window at an output position falls in the unpadded input."""
+        return tuple(
+            position[axis] * self.strides[axis] + tap[axis] * self.dilations[axis] - self.pads_before[axis]
+            for axis in range(len(self.kernel))
+        )
+
+
+class Conv(Primitive):
+    """x is [n, c, *spatial] and weights [o, c / groups, *kernel]. Sums are kept as in MatMul."""
+
+    def __init__(self, x: Tensor, weights: Tensor, window: Window, groups: int) -> None:
+        super().__init__((x, weights))
+        self.x, self.weights, self.window, self.groups = x, weights, window, groups
+
+
+class Custom(Primitive):
+    """Hand-written kernels, whose inputs and outputs are dense and row-major. `codegen.custom` describes `emit`."""
+
+    def __init__(self, inputs: Sequence[Tensor], emit: Any) -> None:
+        super().__init__(inputs)
+        self.operands, self.emit = tuple(inputs), emit

@@ -1,0 +1,185 @@
+"""Walks, rewrites and evaluates expressions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from onnxgpu.ir import algebra, scalar
+from onnxgpu.ir.dtypes import INDEX
+from onnxgpu.ir.expr import FALSE, Expr, Number, make
+from onnxgpu.ir.folding import fold
+
+Values = Mapping[str, Number]  # of symbols, by name
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Each node once, operands first. Nodes that `enter` refuses are skipped with all below them."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen and (enter is None or enter(node)):
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+
+
+def touches_memory(x: Expr) -> bool:
+    return x.reads
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Expr]:
+    return [node for node in walk(roots, touches_memory) if node.op == "load"]
+
+
+def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
+    """The same operation on other operands, simplified."""
+    if args == x.args:
+        return x
+    match x.op:
+        case "sum":
+            return algebra.linear([*zip(args, x.attr[0], strict=True), (scalar.to_expr(x.attr[1]), 1)])
+        case "product":
+            return functools.reduce(algebra.multiply, args)
+        case "extent":
+            return algebra.wrap(args[0], x.low >= 1)
+        case "load":
+            # Only constants may fold: the planner relies on a load to go on naming the same tensor.
+            is_known = x.attr.elements is not None and all(arg.is_const for arg in args)
+            return (x.attr.load if is_known else x.attr.plain_load)(args[1:], args[0])  # type: ignore[no-any-return]
+        case "read" if args[0] is FALSE:
+            return scalar.const(0, x.dtype)
+        case "read" | "held" | "var":
+            return make(x.op, x.dtype, args, x.attr)
+        case "checked":
+            return scalar.checked(args[0], args[1], x.attr, args[2])
+        case "cast":
+            return scalar.cast(args[0], x.dtype)
+        case "relabel":
+            return scalar.relabel(args[0], x.dtype)
+        case "bitcast":
+            return scalar.bitcast(args[0], x.dtype)
+        case "where":
+            return scalar.where(*args)
+    return scalar.apply(x.op, *args)
+
+
+class Substitution:
+    """Replaces variables, all at once. One instance shares its work among the expressions it is applied to."""
+
+    def __init__(self, replacements: Iterable[tuple[Expr, Expr]]) -> None:
+        self._done = {old: new for old, new in replacements if not old.is_const and old is not new}
+        self._replaced = frozenset(self._done)
+
+    def __call__(self, x: Expr) -> Expr:
+        if self._replaced.isdisjoint(x.variables):
+            return x
+        result = self._done.get(x)
+        if result is None:
+            result = self._done[x] = rebuild(x, tuple(map(self, x.args)))
+        return result
+
+    def all(self, xs: Iterable[Expr]) -> tuple[Expr, ...]:
+        return tuple(map(self, xs))
+
+
+def substitute(x: Expr, old: Iterable[Expr], new: Iterable[Expr]) -> Expr:
+    return Substitution(zip(old, new, strict=True))(x)
+
+
+class LoadRewriter:
+    """Replaces loads, innermost first. `replace` gets a load and its rewritten operands (mask, then index)."""
+
+    def __init__(self, replace: Callable[[Expr, tuple[Expr, ...]], Expr]) -> None:
+        self._replace = replace
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, x: Expr) -> Expr:
+        if not x.reads:
+            return x
+        result = self._done.get(x)
+        if result is None:
+            args = tuple(map(self, x.args))
+            result = self._done[x] = self._replace(x, args) if x.op == "load" else rebuild(x, args)
+        return result
+
+
+def masked(x: Expr, mask: Expr) -> Expr:
+    """x where the mask holds and zero elsewhere, where it also touches no memory."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node.reads and node not in done:
+            args = list(map(visit, node.args))
+            if node.op in ("load", "read", "checked"):
+                position = 2 if node.op == "checked" else 0
+                args[position] = mask & args[position]
+            done[node] = rebuild(node, tuple(args))
+        return done.get(node, node)
+
+    if mask.is_const:
+        return x if mask.attr else scalar.const(0, x.dtype)
+    inner = visit(x)
+    return inner if inner.op in ("load", "read") else scalar.where(mask, inner, scalar.const(0, x.dtype))
+
+
+class Evaluator:
+    """The values of uniform expressions, for given values of the symbols."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._done: dict[Expr, Number] = {}
+
+    def __call__(self, x: Expr) -> Number:
+        if x.op == "const":
+            return x.attr  # type: ignore[no-any-return]
+        result = self._done.get(x)
+        if result is None:
+            result = self._done[x] = self._compute(x, [self(arg) for arg in x.args])
+        return result
+
+    def integer(self, x: Expr | int) -> int:
+        return x if isinstance(x, int) else int(self(x))
+
+    def _compute(self, x: Expr, args: list[Number]) -> Number:
+        match x.op:
+            case "symbol":
+                return self._values[x.attr]
+            case "sum":
+                return int(sum(c * arg for c, arg in zip(x.attr[0], args, strict=True)) + x.attr[1])
+            case "product" | "extent":
+                return math.prod(args)
+            case "where":
+                return args[1] if args[0] else args[2]
+        return fold(x.op, args, x.args[0].dtype, x.dtype)
+
+
+def index_ranges(roots: Iterable[Expr], greatest: Callable[[Expr], int]) -> Iterator[algebra.Range]:
+    """The range of each index under the roots, were each symbol's magnitude at most `greatest(symbol)`."""
+    ranges: dict[Expr, algebra.Range] = {}
+    for x in walk(roots):
+        low, high = x.low, x.high
+        if x.symbolic and x.dtype.is_integer:
+            args = [ranges[arg] for arg in x.args]
+            if x.op == "symbol":
+                low, high = -greatest(x), greatest(x)
+            elif x.op == "sum":
+                scaled = [algebra.multiply_ranges((c, c), arg) for c, arg in zip(x.attr[0], args, strict=True)]
+                low, high = (sum(ends) + x.attr[1] for ends in zip(*scaled, strict=True))
+            elif x.op in ("product", "extent"):
+                low, high = functools.reduce(algebra.multiply_ranges, args)
+            elif x.op == "floordiv":
+                low, high = algebra.divide_ranges(args[0], args[1])
+            elif x.op == "var" or x.op == "checked" or (x.op == "mod" and x.dtype is INDEX):
+                high = args[x.op != "var"][1] - 1
+            elif x.op in ("min", "max", "where") or (x.op == "cast" and x.attr):
+                low, high = min(arg[0] for arg in args[-2:]), max(arg[1] for arg in args[-2:])
+            elif x.op == "cast" and x.is_uniform:  # a size that was worked out in floating point
+                low, high = -greatest(x), greatest(x)
+        ranges[x] = max(low, x.low), min(high, x.high)
+        if x.dtype is INDEX:
+            yield ranges[x]

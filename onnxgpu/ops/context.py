@@ -1,0 +1,123 @@
+"""What an operator can ask of the lowering that calls it: its node, and values that it needs now."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Protocol, TypeAlias
+
+from onnxgpu.errors import ModelError
+from onnxgpu.ir import scalar
+from onnxgpu.ir.dtypes import BOOL
+from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.sizes import Assumptions, Dim
+from onnxgpu.ir.tensor import Tensor
+from onnxgpu.loader import Graph, Node
+
+Value: TypeAlias = "Tensor | list[Value] | None"  # a list is a sequence, and None an omitted or empty optional
+Integers: TypeAlias = Tensor | Sequence[int]  # many operands were attributes in older opsets
+
+
+class Tracer(Protocol):
+    assumptions: Assumptions
+
+    @property
+    def node(self) -> Node: ...
+
+    @property
+    def origin(self) -> str: ...
+
+    def elements(self, tensor: Tensor, keep: Sequence[Tensor] = ()) -> tuple[Expr, ...]:
+        """The elements as uniform expressions. This ends the segment if only the device can work them out.
+
+        `keep` names the operator's own tensors that it goes on to use, so that they are not computed twice.
+        """
+
+    def size(self, x: Expr) -> Dim: ...
+
+    def subgraph(self, graph: Graph, inputs: Sequence[Value], *, is_function_body: bool = False) -> list[Value]: ...
+
+
+_tracer: ContextVar[Tracer] = ContextVar("tracer")
+
+
+@contextlib.contextmanager
+def tracing(active: Tracer) -> Iterator[None]:
+    token = _tracer.set(active)
+    try:
+        yield
+    finally:
+        _tracer.reset(token)
+
+
+def tracer() -> Tracer:
+    return _tracer.get()
+
+
+def opset() -> int:
+    return tracer().node.opset
+
+
+def wants_output(position: int) -> bool:
+    outputs = tracer().node.outputs
+    return position < len(outputs) and bool(outputs[position])
+
+
+def tensors_in(values: Iterable[Value]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif value is not None:
+            yield from tensors_in(value)
+
+
+def sizes(operand: Integers, keep: Sequence[Tensor] = ()) -> list[Dim]:
+    """The elements as sizes, which may be symbolic."""
+    if not isinstance(operand, Tensor):
+        return list(operand)
+    return [tracer().size(x) for x in tracer().elements(operand, keep)]
+
+
+def integers(operand: Integers) -> list[int]:
+    """The elements as plain integers: other values mean another plan."""
+    if not isinstance(operand, Tensor):
+        return list(operand)
+    return [int(tracer().assumptions.pin(x).attr) for x in tracer().elements(operand)]
+
+
+def floats(operand: Tensor | Sequence[float]) -> list[float]:
+    if not isinstance(operand, Tensor):
+        return list(operand)
+    return [float(tracer().assumptions.pin(x).attr) for x in tracer().elements(operand)]
+
+
+def truth(condition: Tensor) -> bool:
+    if condition.size != 1:
+        raise ModelError(f"a condition must have one element, not the shape {list(condition.shape)}")
+    return tracer().assumptions.holds(tracer().elements(condition)[0].cast(BOOL))
+
+
+def only_element(x: Tensor) -> Expr:
+    """The value of a tensor that stands for a scalar, whatever its rank."""
+    if x.size != 1:
+        raise ModelError(f"expected one value but got the shape {list(x.shape)}")
+    return x[(0,) * x.rank]
+
+
+def checked_index(position: Expr, bound: Dim, mask: Expr = TRUE) -> Expr:
+    """An index from the data, counted from the end if negative. Out of range, the run fails and names this node."""
+    return scalar.checked(position, scalar.to_expr(bound), tracer().origin, mask)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Integers, rank: int) -> list[int]:
+    resolved = [axis_of(axis, rank) for axis in integers(axes)]
+    if len(set(resolved)) < len(resolved):
+        raise ModelError(f"the axes {resolved} repeat")
+    return resolved

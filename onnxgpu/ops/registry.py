@@ -1,0 +1,83 @@
+"""Finds and calls a node's lowering: a function that takes inputs by position and attributes by keyword."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from onnxgpu.errors import ModelError, UnsupportedError
+from onnxgpu.ir.tensor import Tensor
+from onnxgpu.loader import Node, check_node, function_body
+from onnxgpu.ops.context import Value, tracer
+
+Lowering = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Lowering)
+
+# By domain and name, then by the first opset that each serves.
+LOWERINGS: dict[tuple[str, str], dict[int, Lowering]] = {}
+
+
+def op(*names: str, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
+    """Registers a lowering. It returns one value, or a tuple with one for each output."""
+
+    def register(function: _Function) -> _Function:
+        for name in names:
+            LOWERINGS.setdefault((domain, name), {})[since] = function
+        return function
+
+    return register
+
+
+def lowering_for(node: Node) -> Lowering | None:
+    versions = LOWERINGS.get((node.domain, node.op_type), {})
+    since = max((since for since in versions if since <= node.opset), default=None)
+    return None if since is None else versions[since]
+
+
+@functools.cache
+def _signature(function: Lowering) -> inspect.Signature:
+    return inspect.signature(function)
+
+
+def unknown_attributes(node: Node, function: Lowering) -> list[str]:
+    parameters = _signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return []
+    return [name for name in node.attributes if name not in parameters]
+
+
+def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    check_node(node)
+    function = lowering_for(node)
+    if function is None:
+        return _through_function_body(node, inputs)
+    if unknown := unknown_attributes(node, function):
+        raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
+    given = list(inputs)
+    while given and not node.inputs[len(given) - 1]:
+        given.pop()
+    try:
+        _signature(function).bind(*given, **node.attributes)
+    except TypeError as error:
+        raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
+    results = function(*given, **node.attributes)
+    results = results if isinstance(results, tuple) else (results,)
+    if any(node.outputs[len(results) :]):
+        raise UnsupportedError(f"only {len(results)} of its {len(node.outputs)} outputs can be computed")
+    return results
+
+
+def _through_function_body(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    tensors = [x if isinstance(x, Tensor) else None for x in inputs]
+    shapes = [x and [size if isinstance(size, int) else None for size in x.shape] for x in tensors]
+    body = function_body(node, [x and x.dtype for x in tensors], shapes)
+    if body is None:
+        domain = f" of domain {node.domain!r}" if node.domain else ""
+        raise UnsupportedError(
+            f"the operator {node.op_type}{domain} (opset {node.opset}) is not supported; export the model without it"
+        )
+    given = [x for x, name in zip(inputs, node.inputs, strict=True) if name]
+    results = iter(tracer().subgraph(body, given, is_function_body=True))
+    return [next(results) if name else None for name in node.outputs]

@@ -1,0 +1,1 @@
+"""The Plan: plain data that the planner writes and the executor reads."""

@@ -1,0 +1,145 @@
+"""Kernels, launches and segments. Sizes are expressions of the symbols; nothing here holds an address."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from numpy.typing import NDArray
+
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.ir.expr import Expr
+
+BufferKind = Literal["input", "output", "constant", "kept", "scratch"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Scratch buffers live in the arena for part of one segment; kept ones last until the run ends."""
+
+    kind: BufferKind
+    nbytes: Expr
+    key: str = ""  # equal for constants with equal contents; otherwise names the slot that holds it
+    array: NDArray[Any] | None = None  # the contents of a constant that no kernel computes
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Source with one entry point, `kernel`, which takes one struct by value."""
+
+    source: str
+    family: str
+    threads: int
+    shared_bytes: int = 0  # dynamic shared memory
+    cluster: int = 1  # blocks, along the one-dimensional grid
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: Buffer
+    is_written: bool = False
+
+
+@dataclass(frozen=True)
+class FloatValue:
+    value: float
+
+
+@dataclass(frozen=True)
+class SizeBlock:
+    """A pointer to these values, as 64-bit integers in device memory."""
+
+    sizes: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class FaultSite:
+    """A pointer to the fault record, and the number that stands for this node in it."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Im2col:
+    lower_corner: tuple[Expr, ...]
+    upper_corner: tuple[Expr, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A recipe for a TMA descriptor. Axes run innermost first; `strides` are bytes and skip the first axis.
+
+    One that depends on symbols is passed as a pointer into the size block, and any other by value.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    element: str  # "float16", "bfloat16", "tf32" or "uint8"
+    extents: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]  # with `im2col`: channels, then pixels
+    swizzle: int
+    im2col: Im2col | None = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        corners = (*self.im2col.lower_corner, *self.im2col.upper_corner) if self.im2col else ()
+        return (self.offset, *self.extents, *self.strides, *corners)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(x.symbolic for x in self.expressions)
+
+
+Argument: TypeAlias = Pointer | FloatValue | SizeBlock | FaultSite | TensorMap
+
+
+@dataclass(eq=False)
+class Launch:
+    kernel: Kernel
+    blocks: Expr  # more blocks than this do no harm, so a graph can be captured for a range of sizes
+    arguments: tuple[Argument, ...]  # the fields of the kernel's struct, in order
+    detail: str = ""  # the problem and its tile, for people
+    flops: Expr | None = None
+    nodes: tuple[str, ...] = ()  # the ONNX nodes computed here
+    variants: tuple[Launch, ...] = ()  # other ways to do the same, for tuning
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer | TensorMap)]
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [x.buffer for x in self.arguments if isinstance(x, Pointer) and x.is_written]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A dense, row-major tensor that the host reads."""
+
+    name: str
+    buffer: Buffer
+    dtype: DType
+    shape: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Segment:
+    """Launches that run with no word from the host. A Plan is a tree of these, with a branch for each set of guards.
+
+    A segment that ends at a cut has `reads`, whose elements become the symbols `{name}_{offset}`, and a `reason`.
+    The last one has `outputs`.
+    """
+
+    guards: tuple[Expr, ...]
+    prologue: tuple[Launch, ...]  # computes constants, once
+    launches: tuple[Launch, ...]
+    reads: tuple[Result, ...] = ()
+    reason: str = ""
+    outputs: tuple[Result, ...] = ()
+    kept: dict[int, Any] = field(default_factory=dict)  # where later segments find tensors, by their serial numbers
+    free: frozenset[str] = frozenset()  # the input sizes and values that lowering could leave symbolic
+    node_notes: dict[str, str] = field(default_factory=dict)  # why a node needs no launch
+    remarks: tuple[str, ...] = ()  # optimisations that did not apply, and why
+    successors: list[Segment] = field(default_factory=list)

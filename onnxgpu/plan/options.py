@@ -1,0 +1,81 @@
+"""What planning depends on besides the model and the sizes."""
+
+from dataclasses import dataclass
+
+from onnxgpu.errors import UsageError
+
+PRECISIONS = ("tf32", "fp32", "fp16")
+TIERS = ("portable", "mma", "wgmma")
+OPTIMISATIONS = ("fusion", "layout", "reuse", "overlap")
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that kernels are chosen for. A plan stays right on any number of multiprocessors."""
+
+    arch: str  # "sm_90a", or "host"
+    shared_memory: int  # bytes that one block may use
+    multiprocessors: int
+
+    @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_").rstrip("af")) if self.arch != "host" else 0
+
+    @property
+    def best_tier(self) -> str:
+        return "wgmma" if self.arch == "sm_90a" else "mma" if self.capability >= 80 else "portable"
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+
+HOST = Target("host", 48 * 1024, 8)
+_KNOWN_TARGETS = {
+    target.arch: target
+    for target in (
+        HOST,
+        Target("sm_75", 64 * 1024, 40),
+        Target("sm_80", 163 * 1024, 108),
+        Target("sm_86", 99 * 1024, 82),
+        Target("sm_87", 163 * 1024, 16),
+        Target("sm_89", 99 * 1024, 128),
+        Target("sm_90a", 227 * 1024, 132),
+        Target("sm_100", 227 * 1024, 148),
+        Target("sm_120", 99 * 1024, 170),
+    )
+}
+
+
+def target_named(arch: str) -> Target:
+    """A typical GPU of an architecture."""
+    arch = "sm_90a" if arch == "sm_90" else arch
+    if arch not in _KNOWN_TARGETS:
+        raise UsageError(f"unknown architecture {arch!r}; choose one of {', '.join(_KNOWN_TARGETS)}")
+    return _KNOWN_TARGETS[arch]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    precision: str = "tf32"
+    tier_limit: str = "wgmma"
+    disabled: frozenset[str] = frozenset()
+    tune: bool = False
+
+    def __post_init__(self) -> None:
+        for what, given, allowed in (
+            ("precision", [self.precision], PRECISIONS),
+            ("tier", [self.tier_limit], TIERS),
+            ("optimisation", sorted(self.disabled), OPTIMISATIONS),
+        ):
+            for value in given:
+                if value not in allowed:
+                    raise UsageError(f"unknown {what} {value!r}; choose from {', '.join(allowed)}")
+
+    @property
+    def tier(self) -> str:
+        return min(self.tier_limit, self.target.best_tier, key=TIERS.index)
+
+    def allows(self, optimisation: str) -> bool:
+        return optimisation not in self.disabled

@@ -1,0 +1,1 @@
+"""Graph -> Plan: lower, rewrite, fuse, lay out, emit. It imports no driver."""

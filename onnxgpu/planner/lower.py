@@ -1,0 +1,197 @@
+"""Walks a graph and turns each node into primitives. When an operator needs a value from the device, it cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from onnxgpu import ops
+from onnxgpu.errors import Error, ModelError
+from onnxgpu.ir import build
+from onnxgpu.ir.dtypes import BOOL
+from onnxgpu.ir.evaluate import HostEvaluator
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.sizes import Assumptions, Dim
+from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
+from onnxgpu.ir.traverse import walk
+from onnxgpu.loader import Graph, Node
+from onnxgpu.ops.context import Value, tensors_in, tracing
+
+MOST_KNOWN_ELEMENTS = 64  # of a tensor that was read at a cut and then counts as known
+
+# (tensors to read, other tensors still in use, the reason) -> each tensor's name among the symbols
+Cut = Callable[[Sequence[Tensor], Iterable[Tensor], str], Sequence[str]]
+
+
+def value_name(source: str, offset: int) -> str:
+    return f"{source}_{offset}"
+
+
+@dataclass
+class _Frame:
+    """One graph's values, each dropped after its last use."""
+
+    values: dict[str, Value]
+    constants: Mapping[str, NDArray[Any]]
+    last_use: dict[str, int] = field(default_factory=dict)
+
+
+def live_nodes(graph: Graph, outputs: Sequence[str]) -> list[Node]:
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(name for name in (*node.inputs, *node.captures) if name)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+class Lowering:
+    """The operators' `Tracer`. `host_value(input name, offset)` names an input element's symbol if the host has it."""
+
+    def __init__(
+        self, assumptions: Assumptions, host_value: Callable[[str, int], str | None], cut: Cut, fuses: bool
+    ) -> None:
+        self.assumptions = assumptions
+        self.free: frozenset[str] = frozenset()  # the input values that may stay symbolic
+        self.tensors: list[Tensor] = []  # by serial number
+        self.notes: dict[str, str] = {}
+        self._host_value, self._cut, self._fuses = host_value, cut, fuses
+        self._frames: list[_Frame] = []
+        self._nodes: list[tuple[Node, Sequence[Value]]] = []
+        self._input_values: set[str] = set()
+        self._origin: str | None = None
+
+    @property
+    def node(self) -> Node:
+        return self._nodes[-1][0]
+
+    @property
+    def origin(self) -> str:
+        """The model's own node, while the nodes of its function body are lowered too."""
+        return self._origin or self.node.name
+
+    def lower(self, graph: Graph, inputs: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
+        nodes = live_nodes(graph, outputs)
+        self.notes.update(dict.fromkeys({node.name for node in graph.nodes} - {node.name for node in nodes}, "unused"))
+        frame = _Frame(dict(inputs), graph.constants)
+        for step, node in enumerate(nodes):
+            frame.last_use.update(dict.fromkeys((*node.inputs, *node.captures, *node.outputs), step))
+        frame.last_use.update(dict.fromkeys(outputs, len(nodes)))
+        self._frames.append(frame)
+        try:
+            with tracing(self):
+                for step, node in enumerate(nodes):
+                    results = self._lower_node(node, [self.value(name) if name else None for name in node.inputs])
+                    frame.values.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
+                    for name in (*node.inputs, *node.captures, *node.outputs):
+                        if frame.last_use[name] == step:
+                            frame.values.pop(name, None)
+                values = [self.value(name) for name in outputs]
+        finally:
+            self._frames.pop()
+        self.adopt(tensors_in(values))
+        return values
+
+    def subgraph(self, graph: Graph, inputs: Sequence[Value], *, is_function_body: bool = False) -> list[Value]:
+        if len(inputs) != len(graph.inputs):
+            raise ModelError(f"its subgraph takes {len(graph.inputs)} inputs but is given {len(inputs)}")
+        outer = self._origin
+        self._origin = self.origin if is_function_body else outer
+        try:
+            named = {info.name: x for info, x in zip(graph.inputs, inputs, strict=True)}
+            return self.lower(graph, named, [info.name for info in graph.outputs])
+        finally:
+            self._origin = outer
+
+    def value(self, name: str) -> Value:
+        for frame in reversed(self._frames):
+            if name in frame.values:
+                return frame.values[name]
+            if name in frame.constants:
+                return frame.values.setdefault(name, build.constant(frame.constants[name]))
+        raise ModelError(f"the value {name!r} is used but never defined")
+
+    def _lower_node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        self._nodes.append((node, inputs))
+        try:
+            results = ops.apply(node, inputs)
+            if not self._fuses and self._origin is None:
+                results = [_apart(x) for x in results]
+            made = self.adopt(tensors_in(results))
+        except Error as error:
+            if self._origin is None and error.node is None:
+                error.args, error.node = (f"{node}: {error}",), node.name
+            raise
+        finally:
+            self._nodes.pop()
+        if all(x.is_constant or x.elements is not None for x in tensors_in(results)):
+            self.notes[node.name] = "folded"
+        elif all(isinstance(x.primitive, Map) and x.primitive.is_free for x in made):
+            self.notes[node.name] = "view"
+        return results
+
+    def adopt(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Numbers the new tensors among these and their ancestors, and notes where they came from."""
+        first, pending = len(self.tensors), list(tensors)
+        while pending:
+            tensor = pending.pop()
+            if tensor.serial is None:
+                tensor.serial = -1
+                self.tensors.append(tensor)
+                pending.extend((*tensor.primitive.inputs, *tensor.primitive.outputs))
+        self.tensors[first:] = made = self.tensors[first:][::-1]
+        for serial, tensor in enumerate(made, first):
+            is_given = isinstance(tensor.primitive, Input | Constant)
+            tensor.serial, tensor.origin = serial, self.origin if self._nodes and not is_given else None
+        return made
+
+    def elements(self, tensor: Tensor, keep: Sequence[Tensor] = ()) -> tuple[Expr, ...]:
+        known = self._evaluate(tensor)
+        if known is not None:
+            return known
+        # The node's other small operands are probably wanted next, and would each cost a cut of their own.
+        small = (x for x in tensors_in(self._nodes[-1][1]) if _is_small_integer(x) and x is not tensor)
+        wanted = [tensor, *dict.fromkeys(x for x in small if not x.is_constant and x.elements is None)]
+        self.adopt([*wanted, *keep])
+        names = self._cut(wanted, [*keep, *self._live()], f"{self.node} needs a value that is computed on the device")
+        values = [
+            tuple(self.assumptions.free_value(value_name(name, i), x.dtype) for i in range(x.size))
+            for x, name in zip(wanted, names, strict=True)
+        ]
+        for x, elements in zip(wanted, values, strict=True):
+            if not x.dtype.is_float and x.is_static and 0 < len(elements) <= MOST_KNOWN_ELEMENTS:
+                x.elements = elements
+        return values[0]
+
+    def size(self, x: Expr) -> Dim:
+        """A size that follows from input values stays fixed until one of those has been seen to change."""
+        names = {node.attr for node in walk((x,), lambda node: node.symbolic) if node.op == "symbol"}
+        for_inputs = names & self._input_values
+        return self.assumptions.size(self.assumptions.pin(x) if for_inputs and for_inputs == names - self.free else x)
+
+    def _evaluate(self, tensor: Tensor) -> tuple[Expr, ...] | None:
+        def input_element(source: Tensor, offset: int) -> Expr | None:
+            assert isinstance(source.primitive, Input)
+            if (name := self._host_value(source.primitive.name, offset)) is None:
+                return None
+            self._input_values.add(name)
+            return self.assumptions.free_value(name, source.dtype)
+
+        return HostEvaluator(input_element, self.assumptions.pin).elements(tensor)
+
+    def _live(self) -> Iterator[Tensor]:
+        for frame in self._frames:
+            yield from tensors_in(frame.values.values())
+
+
+def _is_small_integer(x: Tensor) -> bool:
+    return (x.dtype.is_integer or x.dtype is BOOL) and x.is_static and 0 < x.size <= build.EAGER_ELEMENTS
+
+
+def _apart(x: Value) -> Value:
+    """With fusion off, each node's results stand in memory."""
+    is_computed = isinstance(x, Tensor) and x.serial is None and not x.is_constant and x.elements is None
+    return build.stored(x) if is_computed and isinstance(x, Tensor) else x

@@ -1,0 +1,90 @@
+"""Replaces primitives with equal ones that suit the target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxgpu.ir import scalar
+from onnxgpu.ir.build import generate, reduce_tuples
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.sizes import Assumptions, ceil_div, current, settled, unflatten, volume
+from onnxgpu.ir.tensor import Combiner, Conv, Index, MatMul, Primitive, Reduce, Scan, Tensor, variables_for
+from onnxgpu.ir.traverse import Substitution, masked
+from onnxgpu.plan.options import Options
+from onnxgpu.planner import tiers
+from onnxgpu.planner.cone import Cone
+
+LONG_REDUCTION = 1 << 16
+REDUCTION_CHUNK = 8192
+SCAN_CHUNK = 2048
+
+
+def rewrite(cone: Cone, options: Options, assumptions: Assumptions, remarks: list[str]) -> None:
+    done: set[Primitive] = set()
+    changed = True
+    while changed:
+        changed = False
+        for primitive in cone.primitives():
+            if primitive not in done:
+                done.add(primitive)
+                for old, new in zip(primitive.outputs, _better(primitive, options, assumptions, remarks), strict=False):
+                    cone.redefine(old, new)
+                    changed = True
+
+
+def _better(primitive: Primitive, options: Options, assumptions: Assumptions, remarks: list[str]) -> Sequence[Tensor]:
+    if isinstance(primitive, MatMul):
+        return [tiers.for_matmul(primitive, options, remarks)]
+    if isinstance(primitive, Conv):
+        return [tiers.for_conv(primitive, options, remarks)]
+    if isinstance(primitive, Reduce):
+        return _split_reduction(primitive, options, assumptions)
+    if isinstance(primitive, Scan):
+        return _split_scan(primitive)
+    return ()
+
+
+def _padded(values: Sequence[Expr], is_inside: Expr, how: Combiner) -> list[Expr]:
+    return [scalar.where(is_inside, masked(x, is_inside), rest) for x, rest in zip(values, how.identity, strict=True)]
+
+
+def _split_reduction(primitive: Reduce, options: Options, assumptions: Assumptions) -> Sequence[Tensor]:
+    """A block takes a whole row, so a few long rows are first reduced in chunks."""
+    result, how = primitive.outputs[0], primitive.combiner
+    extents = [x.extent for x in primitive.over]
+    length = assumptions.size(volume(extents))
+    if current(result.size) >= options.target.multiprocessors or length <= LONG_REDUCTION:
+        return ()
+    chunks = settled(ceil_div(length, REDUCTION_CHUNK))
+
+    def chunk_elements(at: Index, point: Index) -> list[Expr]:
+        offset = at[-1] * REDUCTION_CHUNK + point[0]
+        place = Substitution(zip(primitive.over, unflatten(offset, extents), strict=True))
+        return _padded(place.all(primitive.expressions), offset < length, how)
+
+    partials = reduce_tuples((*result.shape, chunks), (REDUCTION_CHUNK,), chunk_elements, how)
+    return reduce_tuples(result.shape, (chunks,), lambda at, point: [x[(*at, *point)] for x in partials], how)
+
+
+def _split_scan(primitive: Scan) -> Sequence[Tensor]:
+    """Scans chunks side by side, then their totals, and adds those back."""
+    result, how = primitive.outputs[0], primitive.combiner
+    *rows, length = result.shape
+    if length <= 4 * SCAN_CHUNK:
+        return ()
+    chunks = settled(ceil_div(length, SCAN_CHUNK))
+    *row, chunk, within = variables_for((*rows, chunks, SCAN_CHUNK))
+    offset = chunk * SCAN_CHUNK + within
+    place = Substitution([(result.variables[-1], offset)])
+    local = Scan(_padded(place.all(primitive.expressions), offset < length, how), how)
+    locals_ = [Tensor((*rows, chunks, SCAN_CHUNK), x.dtype, local) for x in primitive.outputs]
+    earlier = [x.load((*row, chunk - 1, SCAN_CHUNK - 1), chunk > 0) for x in locals_]
+    carry = Scan(_padded(earlier, chunk > 0, how), how)
+    carries = [Tensor((*rows, chunks), x.dtype, carry) for x in primitive.outputs]
+
+    def element(k: int, at: Index) -> Expr:
+        position = (*at[:-1], at[-1] // SCAN_CHUNK)
+        operands = [x[position] for x in carries] + [x[(*position, at[-1] % SCAN_CHUNK)] for x in locals_]
+        return Substitution(zip((*how.left, *how.right), operands, strict=True))(how.combined[k])
+
+    return [generate(result.shape, lambda *at, k=k: element(k, at)) for k in range(len(locals_))]

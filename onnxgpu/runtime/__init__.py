@@ -1,0 +1,1 @@
+"""Runs a Plan: the devices, their compilers and cache, and the executor."""

@@ -1,0 +1,59 @@
+"""How large to make a segment's grids and buffers, so that one captured graph serves a range of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from onnxgpu.ir.dtypes import INDEX
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.traverse import Evaluator, Values, walk
+from onnxgpu.plan.data import Segment
+
+_SPARE_BYTES = 64 << 20  # waste below these does not matter
+_SPARE_BLOCKS = 1024
+
+
+def _power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def _eighths(value: int) -> int:
+    return value + -value % max(1, _power_of_two(value) // 16)
+
+
+# Ways to round a symbol up, the most generous first.
+_ROUNDINGS: tuple[Callable[[int], int], ...] = (lambda value: max(64, _power_of_two(value)), _power_of_two, _eighths)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    limits: Mapping[Expr, int]  # for each buffer size and block count
+    ranges: Mapping[str, range]  # the values of the symbols for which it is not wasteful
+
+    def admits(self, values: Values, evaluate: Evaluator) -> bool:
+        return all(values[name] in span for name, span in self.ranges.items()) and all(
+            evaluate.integer(x) <= limit for x, limit in self.limits.items()
+        )
+
+
+def capacity_for(segment: Segment, values: Values) -> Capacity:
+    launches = [each for launch in segment.launches for each in (launch, *launch.variants)]
+    blocks = {launch.blocks: None for launch in launches}
+    buffers = [buffer for launch in launches for buffer in launch.buffers if buffer.kind != "constant"]
+    nbytes = {x.nbytes: None for x in (*buffers, *(result.buffer for result in (*segment.reads, *segment.outputs)))}
+    now = Evaluator(values)
+    exact = {x: max(1, now.integer(x)) for x in blocks | nbytes}
+    symbols = (x for x in walk(exact, lambda x: x.symbolic) if x.op == "symbol" and x.dtype is INDEX)
+    current = {x.attr: int(values[x.attr]) for x in symbols if values[x.attr] > 0}
+    for rounding in _ROUNDINGS if current else ():
+        tops = {name: rounding(value) for name, value in current.items()}
+        at_top = Evaluator({**values, **tops})
+        limits = {x: max(value, at_top.integer(x)) for x, value in exact.items()}
+        if all(limits[x] <= max(2 * exact[x], _SPARE_BYTES) for x in nbytes) and all(
+            limits[x] <= max(4 * exact[x], _SPARE_BLOCKS) for x in blocks
+        ):
+            is_widest = rounding is _ROUNDINGS[0]
+            lows = {name: 0 if is_widest and top == 64 else top // 2 for name, top in tops.items()}
+            return Capacity(limits, {name: range(lows[name] + 1, top + 1) for name, top in tops.items()})
+    return Capacity(exact, {name: range(value // 2 + 1, value + 1) for name, value in current.items()})

@@ -1,0 +1,176 @@
+"""A GPU, through the driver API: one non-blocking stream in the primary context."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.errors import DeviceError, OutOfMemoryError
+from onnxgpu.ir.traverse import Evaluator
+from onnxgpu.plan.data import Kernel, TensorMap
+from onnxgpu.plan.options import Target
+from onnxgpu.runtime import driver, tensor_maps
+from onnxgpu.runtime.compilers import Nvrtc
+from onnxgpu.runtime.device import Call, Device, Memory
+from onnxgpu.runtime.driver import check
+from onnxgpu.runtime.staging import Pinned, Staging
+
+OLDEST_CAPABILITY = 75
+MOST_BLOCKS = 2**31 - 1
+
+
+class _Owned:
+    """A driver handle that is released with this object."""
+
+    def __init__(self, context: driver.Context, handle: Any, release: Callable[[Any], Any]) -> None:
+        self.handle = handle
+        context.own(self, release, handle)
+
+
+class CudaDevice(Device):
+    kind = "cuda"
+
+    def __init__(self, ordinal: int = 0) -> None:
+        super().__init__()
+        cu = self._api = driver.api()
+        count = check(cu.cuDeviceGetCount())
+        if ordinal >= count:
+            raise DeviceError(f"there is no GPU {ordinal}: the driver sees {count}, numbered from 0")
+        self.ordinal, self._handle = ordinal, check(cu.cuDeviceGet(ordinal))
+        self.name = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
+        capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        if capability < OLDEST_CAPABILITY:
+            raise DeviceError(f"{self.name} is too old: onnxgpu needs compute capability 7.5 (Turing) or later")
+        arch = "sm_90a" if capability == 90 else f"sm_{capability}"
+        self.target = Target(
+            arch, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), self.attribute("MULTIPROCESSOR_COUNT")
+        )
+        self.compiler = Nvrtc(arch)
+        self.driver_version = check(cu.cuDriverGetVersion())
+        self._context = driver.primary_context(ordinal)
+        with self:
+            self._stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+            self._event = self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
+            self._staging = Staging(self._context, self._stream.handle)
+        self.stream = int(self._stream.handle)
+
+    def attribute(self, name: str) -> int:
+        which = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(self._api.cuDeviceGetAttribute(which, self._handle)))
+
+    def __enter__(self) -> Self:
+        check(self._api.cuCtxPushCurrent(self._context.handle))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._api.cuCtxPopCurrent()
+
+    def _own(self, result: tuple[Any, ...], release: Callable[[Any], Any]) -> _Owned:
+        return _Owned(self._context, check(result), release)
+
+    def _load_binary(self, kernel: Kernel, binary: bytes) -> tuple[_Owned, Any]:
+        cu = self._api
+        module = self._own(cu.cuModuleLoadData(binary), cu.cuModuleUnload)
+        function, names = check(cu.cuModuleGetFunction(module.handle, b"kernel")), cu.CUfunction_attribute
+        if kernel.shared_bytes:
+            check(
+                cu.cuFuncSetAttribute(
+                    function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
+                )
+            )
+        return module, function
+
+    def allocate(self, nbytes: int) -> Memory:
+        result = self._api.cuMemAlloc(max(nbytes, 1)) if nbytes < 1 << 62 else (driver.OUT_OF_MEMORY,)
+        if result[0] == driver.OUT_OF_MEMORY:
+            free, _ = check(self._api.cuMemGetInfo())
+            raise OutOfMemoryError(
+                f"{self.name} has {free:,} bytes free, and {nbytes:,} are needed; try smaller inputs"
+            )
+        owner = self._own(result, self._free)
+        return Memory(int(owner.handle), nbytes, owner)
+
+    @staticmethod
+    def _free(address: Any) -> None:
+        driver.api().cuMemFree(address)  # it waits for work that may still use the memory
+
+    def allocate_shared(self, nbytes: int) -> tuple[Memory, NDArray[np.uint8]]:
+        pinned = Pinned(self._context, nbytes)
+        pinned.bytes[:] = 0
+        return Memory(int(check(self._api.cuMemHostGetDevicePointer(pinned.address, 0))), nbytes, pinned), pinned.bytes
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        self._staging.upload(address, array)
+
+    def download(self, transfers: Sequence[tuple[int, NDArray[Any]]]) -> None:
+        self._staging.download(transfers)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            check(self._api.cuMemcpyDtoDAsync(destination, source, nbytes, self._stream.handle))
+
+    def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
+        return tensor_maps.encode(recipe, address, evaluate, self.driver_version)
+
+    def prepare(self, kernel: Kernel, blocks: int, arguments: bytes, overlaps: bool) -> Call:
+        if blocks > MOST_BLOCKS:
+            raise DeviceError(f"a kernel would need {blocks:,} blocks, more than a GPU takes; try smaller inputs")
+        cu, attributes = self._api, []
+        if overlaps and self.target.has_dependent_launch:
+            attributes.append(cu.CUlaunchAttribute())
+            attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attributes[-1].value.programmaticStreamSerializationAllowed = 1
+        if kernel.cluster > 1:
+            attributes.append(cu.CUlaunchAttribute())
+            attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = attributes[-1].value.clusterDim
+            size.x, size.y, size.z = kernel.cluster, 1, 1
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream.handle
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        block = ctypes.create_string_buffer(arguments, len(arguments))
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(block))
+        function = self._functions[kernel][1]
+
+        def launch(keep_alive: object = (block, self._functions[kernel])) -> None:
+            check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+
+        return launch
+
+    def capture(self, calls: Sequence[Call]) -> Call:
+        cu, stream = self._api, self._stream.handle
+        with driver.releases_postponed():
+            check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+            try:
+                for call in calls:
+                    call()
+            finally:
+                ended = cu.cuStreamEndCapture(stream)  # also after a failure, or the stream would stay unusable
+                graph = None if ended[0] else self._own(ended, cu.cuGraphDestroy)
+        check(ended)
+        assert graph is not None
+        executable = self._own(cu.cuGraphInstantiate(graph.handle, 0), cu.cuGraphExecDestroy)
+
+        def replay(keep_alive: object = calls) -> None:
+            check(cu.cuGraphLaunch(executable.handle, stream))
+
+        return replay
+
+    def synchronize(self) -> None:
+        self._staging.wait()
+
+    def _order(self, earlier: Any, later: Any) -> None:
+        check(self._api.cuEventRecord(self._event.handle, earlier))
+        check(self._api.cuStreamWaitEvent(later, self._event.handle, 0))
+
+    def wait_for_stream(self, stream: int) -> None:
+        self._order(stream, self._stream.handle)
+
+    def hold_back_stream(self, stream: int) -> None:
+        self._order(self._stream.handle, stream)

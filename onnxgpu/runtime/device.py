@@ -1,0 +1,117 @@
+"""What the executor needs of a device. All work is ordered, as on one stream."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.errors import UnsupportedError
+from onnxgpu.ir.traverse import Evaluator
+from onnxgpu.plan.data import Kernel, TensorMap
+from onnxgpu.plan.options import Target
+from onnxgpu.runtime.compilers import Compiler, Progress
+
+Call = Callable[[], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Device memory that lasts as long as `owner` does."""
+
+    address: int
+    nbytes: int
+    owner: Any
+
+    def part(self, offset: int, nbytes: int) -> Memory:
+        return Memory(self.address + offset, nbytes, self.owner)
+
+
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class Device(ABC):
+    """Use it in a `with` block, which makes it current on the calling thread and then restores what was."""
+
+    kind: str  # "cuda" or "host"
+    name: str
+    ordinal = 0
+    notice: str | None = None  # why "auto" chose the host
+    target: Target
+    compiler: Compiler
+    stream = 0
+
+    def __init__(self) -> None:
+        self._functions: dict[Kernel, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return
+
+    def load(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
+        binaries = self.compiler.binaries([kernel.source for kernel in missing], progress)
+        for kernel in missing:
+            self._functions[kernel] = self._load_binary(kernel, binaries[kernel.source])
+
+    def close(self) -> None:
+        with self, contextlib.suppress(Exception):
+            self.synchronize()
+        self._functions.clear()
+
+    def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
+        raise UnsupportedError(f"{self.name} has no tensor maps")
+
+    def wait_for_stream(self, stream: int) -> None:
+        """Orders later work here after what another stream has been given."""
+
+    def hold_back_stream(self, stream: int) -> None:
+        """Orders another stream's later work after what this device has been given."""
+
+    @abstractmethod
+    def _load_binary(self, kernel: Kernel, binary: bytes) -> Any: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def allocate_shared(self, nbytes: int) -> tuple[Memory, NDArray[np.uint8]]:
+        """Zeroed memory that kernels and the host can both touch."""
+
+    @abstractmethod
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """The array may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, transfers: Sequence[tuple[int, NDArray[Any]]]) -> None:
+        """Fills each contiguous array from its address, and waits for all work."""
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def prepare(self, kernel: Kernel, blocks: int, arguments: bytes, overlaps: bool) -> Call:
+        """A launch of a loaded kernel. With `overlaps`, it may start before the one ahead of it has ended."""
+
+    @abstractmethod
+    def capture(self, calls: Sequence[Call]) -> Call:
+        """One call that replays them all."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+def in_sequence(calls: Sequence[Call]) -> Call:
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run

@@ -1,0 +1,126 @@
+"""The host device: the same generated kernels, as shared libraries, with their blocks spread over the processors."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import itertools
+import mmap
+import platform
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.errors import CompilerError, OutOfMemoryError
+from onnxgpu.plan.arena import ALIGNMENT
+from onnxgpu.plan.data import Kernel
+from onnxgpu.plan.options import HOST
+from onnxgpu.runtime import cache
+from onnxgpu.runtime.compilers import HostCompiler, processors
+from onnxgpu.runtime.device import Call, Device, Memory, bytes_of, in_sequence
+
+_THREADS_WORTH_A_WORKER = 4096
+_per_thread = threading.local()
+
+
+def _view(address: int, nbytes: int) -> NDArray[np.uint8]:
+    return np.frombuffer((ctypes.c_ubyte * nbytes).from_address(address), np.uint8)
+
+
+class _Library:
+    def __init__(self, path: Path, threads: int) -> None:
+        try:
+            library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise CompilerError(f"a compiled kernel cannot be loaded: {error}") from None
+        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        self._threads, self._run_blocks = threads, library.run_blocks
+        self._run_blocks.argtypes = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_uint)
+        self._run_blocks.restype = None
+        self._fibre_memory = getattr(library, "fibre_memory", None)
+        if self._fibre_memory is not None:
+            self._fibre_memory.argtypes, self._fibre_memory.restype = (ctypes.c_void_p, ctypes.c_uint), ctypes.c_ulong
+
+    def run(self, arguments: int, blocks: int, first: int, last: int) -> None:
+        if self._fibre_memory is not None:
+            needed = self._fibre_memory(None, self._threads)
+            if len(getattr(_per_thread, "stacks", ())) < needed:
+                _per_thread.stacks = np.frombuffer(mmap.mmap(-1, needed, mmap.MAP_PRIVATE), np.uint8)
+            self._fibre_memory(_per_thread.stacks.ctypes.data, self._threads)
+        self._run_blocks(arguments, blocks, first, last)
+
+
+class HostDevice(Device):
+    kind = "host"
+
+    def __init__(self, notice: str | None = None) -> None:
+        super().__init__()
+        self.name, self.notice = f"{platform.machine()} processor", notice
+        self.target, self.compiler = HOST, HostCompiler()
+        self._workers = ThreadPoolExecutor(processors())
+
+    def close(self) -> None:
+        super().close()
+        self._workers.shutdown()
+
+    def _load_binary(self, kernel: Kernel, binary: bytes) -> _Library:
+        name = self.compiler.entry_name(kernel.source)
+        if cache.read(name) is not None:
+            try:
+                return _Library(cache.path_of(name), kernel.threads)
+            except CompilerError:
+                pass  # the cache's file system may forbid execution
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, name).write_bytes(binary)
+            return _Library(Path(folder, name), kernel.threads)
+
+    def allocate(self, nbytes: int) -> Memory:
+        try:
+            block = np.empty(nbytes + ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"the host has too little memory for {nbytes:,} bytes") from None
+        return Memory(block.ctypes.data + -block.ctypes.data % ALIGNMENT, nbytes, block)
+
+    def allocate_shared(self, nbytes: int) -> tuple[Memory, NDArray[np.uint8]]:
+        memory = self.allocate(nbytes)
+        view = _view(memory.address, nbytes)
+        view[:] = 0
+        return memory, view
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        _view(address, array.nbytes)[:] = bytes_of(array)
+
+    def download(self, transfers: Sequence[tuple[int, NDArray[Any]]]) -> None:
+        for address, array in transfers:
+            bytes_of(array)[:] = _view(address, array.nbytes)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(destination, source, nbytes)
+
+    def prepare(self, kernel: Kernel, blocks: int, arguments: bytes, overlaps: bool) -> Call:
+        library, block = self._functions[kernel], np.frombuffer(arguments, np.uint8).copy()
+        shares = max(1, min(processors(), blocks, blocks * kernel.threads // _THREADS_WORTH_A_WORKER))
+        first, *others = itertools.pairwise(blocks * share // shares for share in range(shares + 1))
+
+        def launch() -> None:
+            jobs = [self._workers.submit(library.run, block.ctypes.data, blocks, *span) for span in others]
+            try:
+                library.run(block.ctypes.data, blocks, *first)
+            finally:
+                for job in jobs:
+                    job.result()
+
+        return launch
+
+    def capture(self, calls: Sequence[Call]) -> Call:
+        return in_sequence(calls)
+
+    def synchronize(self) -> None:
+        """Launches end before they return."""

@@ -1,0 +1,44 @@
+"""Encodes a tensor map's recipe for an address and the current sizes."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+
+from onnxgpu.ir.traverse import Evaluator
+from onnxgpu.plan.data import TensorMap
+from onnxgpu.runtime.driver import api, check
+
+NBYTES = 128
+_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "tf32": "TFLOAT32", "uint8": "UINT8"}
+_LAST_FAULTY_DRIVER = 13010
+
+
+def encode(recipe: TensorMap, address: int, evaluate: Evaluator, driver_version: int) -> bytes:
+    cu = api()
+    extents, strides = ([evaluate.integer(x) for x in xs] for xs in (recipe.extents, recipe.strides))
+    tensor = (
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[recipe.element]}"),
+        len(extents),
+        address + evaluate.integer(recipe.offset),
+        [cu.cuuint64_t(x) for x in extents],
+        [cu.cuuint64_t(x) for x in strides],
+    )
+    options = (
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{recipe.swizzle}B"),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if recipe.im2col is None:
+        box, steps = [cu.cuuint32_t(x) for x in recipe.box], [cu.cuuint32_t(1)] * len(extents)
+        encoded = check(cu.cuTensorMapEncodeTiled(*tensor, box, steps, *options))
+    else:
+        corners = ([evaluate.integer(x) for x in xs] for xs in (recipe.im2col.lower_corner, recipe.im2col.upper_corner))
+        steps = [cu.cuuint32_t(x) for x in recipe.im2col.steps]
+        encoded = check(cu.cuTensorMapEncodeIm2col(*tensor, *corners, *recipe.box, steps, *options))
+    words = bytearray(ctypes.string_at(encoded.getPtr(), NBYTES))
+    span = max(map(math.prod, zip(extents[1:], strides, strict=True)))
+    if driver_version <= _LAST_FAULTY_DRIVER and span < 128 * 1024:
+        words[10] &= ~0x20  # these drivers wrongly set bit 21 of the second word for small tensors
+    return bytes(words)

@@ -1,0 +1,150 @@
+"""The memory of one caller's runs, and segments tied to its addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxgpu.errors import OutOfMemoryError
+from onnxgpu.ir.traverse import Evaluator, Values
+from onnxgpu.plan import arena
+from onnxgpu.plan.data import Buffer, Launch, Segment
+from onnxgpu.plan.options import Options
+from onnxgpu.runtime import arguments
+from onnxgpu.runtime.capacity import capacity_for
+from onnxgpu.runtime.compilers import Progress
+from onnxgpu.runtime.constants import Constants
+from onnxgpu.runtime.device import Call, Device, Memory, in_sequence
+from onnxgpu.runtime.faults import FaultRecord
+
+Slot = tuple[str, str]  # a buffer's kind and key
+ARENA: Slot = ("scratch", "")
+MOST_INSTANCES = 256
+
+
+@dataclass
+class Statistics:
+    compiled_kernels: int = 0  # that the cache lacked
+    plans: int = 0  # times that the model was lowered
+    captures: int = 0
+    launches: int = 0  # in the latest run
+    segments: int = 0  # in the latest run
+
+
+class Runtime:
+    """What all of a session's workspaces share."""
+
+    def __init__(
+        self, device: Device, options: Options, captures: bool, memory_limit: int | None, progress: Progress | None
+    ) -> None:
+        self.device, self.options, self.captures = device, options, captures
+        self.memory_limit, self.progress = memory_limit, progress
+        self.faults = FaultRecord(device)
+        self.constants = Constants(device, self.faults)
+        self.statistics = Statistics()
+
+
+class Workspace:
+    """Slots only grow. When one moves, every graph here is stale, which `generation` tells."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.slots: dict[Slot, Memory] = {}
+        self.generation = 0
+        self._instances: list[Instance] = []
+
+    def reserve(self, slot: Slot, nbytes: int) -> Memory:
+        """Growing loses the contents, and rounds up so that it is rare."""
+        memory = self.slots.get(slot)
+        if memory is not None and memory.nbytes >= nbytes:
+            return memory
+        limit = self.runtime.memory_limit
+        if memory is not None:
+            self.forget(slot)
+            del memory
+            nbytes = nbytes if limit is not None else nbytes + min(max(nbytes, 1 << 16), 1 << 28)
+        needed = self.runtime.constants.nbytes + sum(x.nbytes for x in self.slots.values()) + nbytes
+        if limit is not None and needed > limit:
+            raise OutOfMemoryError(
+                f"this needs at least {needed:,} bytes of device memory, over the limit of {limit:,}"
+            )
+        self.slots[slot] = self.runtime.device.allocate(nbytes)
+        return self.slots[slot]
+
+    def forget(self, slot: Slot) -> None:
+        self.runtime.device.synchronize()
+        self.generation += 1
+        self._instances.clear()
+        del self.slots[slot]
+
+    def instance(self, segment: Segment, values: Values, evaluate: Evaluator) -> Instance:
+        for instance in reversed(self._instances):
+            if instance.segment is segment and instance.capacity.admits(values, evaluate):
+                return instance
+        instance = Instance(self, segment, values)
+        self._instances = [*self._instances[1 - MOST_INSTANCES :], instance]
+        return instance
+
+
+class Instance:
+    """A segment with its addresses and grids fixed. Plain launches and the captured graph walk the same calls."""
+
+    def __init__(self, workspace: Workspace, segment: Segment, values: Values) -> None:
+        self.segment, self.capacity = segment, capacity_for(segment, values)
+        self._runtime = runtime = workspace.runtime
+        runtime.constants.provide(segment, runtime.progress)
+        runtime.statistics.compiled_kernels = runtime.device.compiler.compiled
+        self._addresses = self._place_buffers(workspace)
+        self._table = arguments.SizeTable()
+        for launch in segment.launches:
+            for each in (launch, *launch.variants):
+                self._table.add(each)
+        self._table_memory = runtime.device.allocate(self._table.nbytes) if self._table.nbytes else Memory(0, 0, None)
+        self._table_contents = b""
+        self.launches: Sequence[Launch] = segment.launches
+        self._run: Call | None = None
+
+    def _place_buffers(self, workspace: Workspace) -> dict[Buffer, int]:
+        segment, limits = self.segment, self.capacity.limits
+        spans = arena.lifetimes(segment.launches)
+        offsets, total = arena.pack(spans, {x: limits[x.nbytes] for x in spans}, self._runtime.options.allows("reuse"))
+        base = workspace.reserve(ARENA, total).address if spans else 0
+        results = [result.buffer for result in (*segment.reads, *segment.outputs)]
+        for buffer in (*results, *(buffer for launch in segment.launches for buffer in launch.written)):
+            if buffer.kind != "scratch":
+                workspace.reserve((buffer.kind, buffer.key), limits[buffer.nbytes])
+        addresses = {buffer: base + offset for buffer, offset in offsets.items()}
+        for buffer in (*results, *(buffer for launch in segment.launches for buffer in launch.buffers)):
+            if buffer.kind == "constant":
+                addresses[buffer] = self._runtime.constants.address(buffer)
+            elif buffer.kind != "scratch":
+                addresses[buffer] = workspace.slots[buffer.kind, buffer.key].address
+        return addresses
+
+    def address(self, buffer: Buffer) -> int:
+        return self._addresses[buffer]
+
+    def table_for(self, evaluate: Evaluator) -> bytes:
+        return self._table.contents(self._runtime.device, self.address, evaluate)
+
+    def call_for(self, launch: Launch) -> Call:
+        runtime = self._runtime
+        packed = arguments.pack(
+            launch, runtime.device, self.address, runtime.faults, self._table, self._table_memory.address
+        )
+        blocks = self.capacity.limits[launch.blocks]
+        return runtime.device.prepare(launch.kernel, blocks, packed, runtime.options.allows("overlap"))
+
+    def run(self, table: bytes) -> None:
+        runtime = self._runtime
+        if table != self._table_contents:
+            runtime.device.upload(self._table_memory.address, np.frombuffer(table, np.uint8))
+            self._table_contents = table
+        if self._run is None:
+            calls = [self.call_for(launch) for launch in self.launches]
+            is_captured = runtime.captures and bool(calls)
+            self._run = runtime.device.capture(calls) if is_captured else in_sequence(calls)
+            runtime.statistics.captures += is_captured
+        self._run()

@@ -1,0 +1,34 @@
+"""The same tests run on the host device and, with `--device cuda`, on a GPU."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="host", choices=("host", "cuda"), help="where models run")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, so it runs only with --device cuda")
+    os.environ.setdefault("ONNXGPU_CACHE_DIR", str(Path(config.rootpath, ".pytest_cache", "onnxgpu")))
+    if config.getoption("--device") == "cuda":
+        from onnxgpu.errors import DeviceError
+        from onnxgpu.runtime import driver
+
+        try:
+            driver.api()
+        except DeviceError as error:
+            raise pytest.UsageError(f"--device cuda needs a GPU: {error}") from None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") == "host":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device")
