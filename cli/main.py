@@ -11,7 +11,12 @@ from onnxgpu.errors import Error, OutOfMemoryError
 # Each is the function of the same name in the module of the same name.
 COMMANDS = {
     "run": "Run a model and show or save its outputs.",
+    "validate": "Compare with a reference, and find the node that goes wrong.",
+    "profile": "Show where the time goes, by launch and by node.",
     "bench": "Measure latency and throughput.",
+    "inspect": "Describe a model, what it needs, and its plan.",
+    "doctor": "Check the driver, the GPUs, the compilers and the cache.",
+    "cache": "Show or clear the kernel cache.",
 }
 
 _INTERRUPTED = 130  # as shells report SIGINT
@@ -51,6 +56,8 @@ class _Commands(click.Group):
 Examples:
   onnxgpu run model.onnx
   onnxgpu run model.onnx --input image=cat.npy --output result.npz
+  onnxgpu validate model.onnx
+  onnxgpu profile model.onnx --html profile.html
   onnxgpu bench model.onnx --dim batch=32
 
 \b
