@@ -1,0 +1,1 @@
+"""The node tests of the installed onnx package, run through `onnxgpu.backend`."""
