@@ -5,8 +5,26 @@
 
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
+
+#ifndef PROBED
 #define KERNEL(threads, blocks) \
   extern "C" __global__ void __launch_bounds__(threads, blocks) kernel(const __grid_constant__ Arguments p)
+#else
+// For profiling and tuning, a kernel also notes the time at which its last block ends.
+DEVICE void note_end(unsigned long long* stamps) {
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+  if (threadIdx.x % 128 == 0) asm volatile("red.global.max.u64 [%0], %1;" ::"l"(stamps + blockIdx.x % 32 * 4), "l"(now));
+}
+
+#define KERNEL(threads, blocks)                                                                            \
+  struct Probed { unsigned long long* stamps; alignas(64) Arguments p; };                                  \
+  DEVICE void run_block(const Arguments& p);                                                               \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) kernel(const __grid_constant__ Probed q) { \
+    run_block(q.p), note_end(q.stamps);                                                                    \
+  }                                                                                                        \
+  DEVICE void run_block(const Arguments& p)
+#endif
 
 // Dependent launch lets a kernel start while earlier ones still run. Until it has waited, it may read only constants
 // and may write nothing. No pointer is __restrict__, because the compiler moves such loads above the wait.

@@ -20,6 +20,7 @@ from onnxgpu.plan.data import Im2col, Launch, TensorMap
 
 # A map of type tf32 rounds to nearest as it copies; wgmma alone would truncate.
 _ELEMENTS = {FLOAT16: ("float16", "f16"), BFLOAT16: ("bfloat16", "bf16"), FLOAT32: ("tf32", "tf32")}
+TUNED_TILES = 10
 _MOST_BATCH_AXES = 3
 _STRIPED_WEIGHT_BYTES = 8 << 20
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
@@ -261,5 +262,5 @@ def emit(context: Context, problem: Problem, a: Expr, b: Expr, stores: Sequence[
     tiles = [tile for tile in tiles if emitter.has_registers_for(tile)] or [min(tiles, key=lambda x: x.sum_registers)]
     launch = emitter.launch(tiles[0])
     if context.options.tune:
-        launch.variants = tuple(map(emitter.launch, tiles[1:]))
+        launch.variants = tuple(map(emitter.launch, tiles[1:TUNED_TILES]))
     return launch

@@ -99,7 +99,7 @@ def _shapes() -> list[Tile]:
     return small + medium + large
 
 
-_SHAPES = _shapes()
+SHAPES = _shapes()
 
 
 def _fits(tile: Tile, work: Workload, target: Target) -> bool:
@@ -132,4 +132,4 @@ def estimate(tile: Tile, work: Workload, target: Target) -> float:
 
 def ranked(work: Workload, target: Target) -> list[Tile]:
     """Every tile that can do the work, the most promising first."""
-    return sorted((x for x in _SHAPES if _fits(x, work, target)), key=lambda x: estimate(x, work, target))
+    return sorted((x for x in SHAPES if _fits(x, work, target)), key=lambda x: estimate(x, work, target))

@@ -15,10 +15,6 @@ from onnxgpu.runtime.faults import FaultRecord
 _POOL_BYTES = 64 << 20  # temporaries share allocations of about this size, because each one is slow to make and free
 
 
-def _launches_of(segment: Segment) -> list[Launch]:
-    return [each for launch in segment.launches for each in (launch, *launch.variants)]
-
-
 class Constants:
     def __init__(self, device: Device, faults: FaultRecord) -> None:
         self._device, self._faults = device, faults
@@ -33,7 +29,7 @@ class Constants:
 
     def provide(self, segment: Segment, progress: Progress | None) -> None:
         """Loads the segment's kernels, and brings the constants that it reads into being."""
-        launches = _launches_of(segment)
+        launches = segment.launches
         wanted = {x.key: x for launch in launches for x in launch.buffers if x.kind == "constant"}
         wanted = {key: buffer for key, buffer in wanted.items() if key not in self._memory}
         prologue = self._steps_toward(segment, wanted)

@@ -72,9 +72,11 @@ class Device(ABC):
 
     def wait_for_stream(self, stream: int) -> None:
         """Orders later work here after what another stream has been given."""
+        return
 
     def hold_back_stream(self, stream: int) -> None:
         """Orders another stream's later work after what this device has been given."""
+        return
 
     @abstractmethod
     def _load_binary(self, kernel: Kernel, binary: bytes) -> Any: ...

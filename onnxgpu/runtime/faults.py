@@ -29,7 +29,7 @@ class FaultRecord:
             self._words[:] = 0
             node = list(self._sites)[site - 1]
             error = IndexOutOfRangeError(
-                f"node {node!r}: index {value} is out of range for an axis of size {bound}; check the inputs that feed it"
+                f"node {node!r}: index {value} is out of range for an axis of size {bound}; check the model's inputs"
             )
             error.node = node
             raise error

@@ -10,9 +10,9 @@ import numpy as np
 from onnxgpu.errors import OutOfMemoryError
 from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.plan import arena
-from onnxgpu.plan.data import Buffer, Launch, Segment
+from onnxgpu.plan.data import Buffer, Kernel, Launch, Segment
 from onnxgpu.plan.options import Options
-from onnxgpu.runtime import arguments
+from onnxgpu.runtime import arguments, tuning
 from onnxgpu.runtime.capacity import capacity_for
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.constants import Constants
@@ -93,9 +93,8 @@ class Instance:
 
     def __init__(self, workspace: Workspace, segment: Segment, values: Values) -> None:
         self.segment, self.capacity = segment, capacity_for(segment, values)
-        self._runtime = runtime = workspace.runtime
+        self.runtime = runtime = workspace.runtime
         runtime.constants.provide(segment, runtime.progress)
-        runtime.statistics.compiled_kernels = runtime.device.compiler.compiled
         self._addresses = self._place_buffers(workspace)
         self._table = arguments.SizeTable()
         for launch in segment.launches:
@@ -109,7 +108,7 @@ class Instance:
     def _place_buffers(self, workspace: Workspace) -> dict[Buffer, int]:
         segment, limits = self.segment, self.capacity.limits
         spans = arena.lifetimes(segment.launches)
-        offsets, total = arena.pack(spans, {x: limits[x.nbytes] for x in spans}, self._runtime.options.allows("reuse"))
+        offsets, total = arena.pack(spans, {x: limits[x.nbytes] for x in spans}, self.runtime.options.allows("reuse"))
         base = workspace.reserve(ARENA, total).address if spans else 0
         results = [result.buffer for result in (*segment.reads, *segment.outputs)]
         for buffer in (*results, *(buffer for launch in segment.launches for buffer in launch.written)):
@@ -118,7 +117,7 @@ class Instance:
         addresses = {buffer: base + offset for buffer, offset in offsets.items()}
         for buffer in (*results, *(buffer for launch in segment.launches for buffer in launch.buffers)):
             if buffer.kind == "constant":
-                addresses[buffer] = self._runtime.constants.address(buffer)
+                addresses[buffer] = self.runtime.constants.address(buffer)
             elif buffer.kind != "scratch":
                 addresses[buffer] = workspace.slots[buffer.kind, buffer.key].address
         return addresses
@@ -127,22 +126,24 @@ class Instance:
         return self._addresses[buffer]
 
     def table_for(self, evaluate: Evaluator) -> bytes:
-        return self._table.contents(self._runtime.device, self.address, evaluate)
+        return self._table.contents(self.runtime.device, self.address, evaluate)
 
-    def call_for(self, launch: Launch) -> Call:
-        runtime = self._runtime
-        packed = arguments.pack(
-            launch, runtime.device, self.address, runtime.faults, self._table, self._table_memory.address
-        )
-        blocks = self.capacity.limits[launch.blocks]
-        return runtime.device.prepare(launch.kernel, blocks, packed, runtime.options.allows("overlap"))
+    def call_for(self, launch: Launch, kernel: Kernel | None = None, prefix: bytes = b"") -> Call:
+        """`kernel` stands in for the launch's own, and takes `prefix` before the same arguments."""
+        runtime, table_address = self.runtime, self._table_memory.address
+        packed = arguments.pack(launch, runtime.device, self.address, runtime.faults, self._table, table_address)
+        blocks, overlaps = self.capacity.limits[launch.blocks], runtime.options.allows("overlap")
+        return runtime.device.prepare(kernel or launch.kernel, blocks, prefix + packed, overlaps)
 
     def run(self, table: bytes) -> None:
-        runtime = self._runtime
+        runtime = self.runtime
         if table != self._table_contents:
             runtime.device.upload(self._table_memory.address, np.frombuffer(table, np.uint8))
             self._table_contents = table
         if self._run is None:
+            self.launches = tuning.tuned(self, self.launches)
+            runtime.device.load((launch.kernel for launch in self.launches), runtime.progress)
+            runtime.statistics.compiled_kernels = runtime.device.compiler.compiled
             calls = [self.call_for(launch) for launch in self.launches]
             is_captured = runtime.captures and bool(calls)
             self._run = runtime.device.capture(calls) if is_captured else in_sequence(calls)
