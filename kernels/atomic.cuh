@@ -1,6 +1,11 @@
-// An atomic update of an element of any type.
+// Atomic updates of elements of any type.
 #pragma once
 #include "scalar.cuh"
+
+// CUDA adds 64-bit integers only as unsigned ones, which gives the same bits.
+template <class T> DEVICE void add_atomically(T* at, T amount) {
+  atomicAdd(reinterpret_cast<Unsigned<T>*>(at), Unsigned<T>(amount));
+}
 
 // Lock-free: a try fails only because another thread's has succeeded, so the loop ends.
 template <class T, class Update> DEVICE void update_atomically(T* at, Update update) {

@@ -32,6 +32,20 @@ template <class T> DEVICE T atomicCAS(T* at, T expected, T desired) {
 
 template <class T> DEVICE T atomicAdd(T* at, T amount) { return __atomic_fetch_add(at, amount, __ATOMIC_RELAXED); }
 
+template <class T> DEVICE T atomicMax(T* at, T value) {
+  T seen = __atomic_load_n(at, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(at, &seen, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  return seen;
+}
+
+template <class T> DEVICE T atomicMin(T* at, T value) {
+  T seen = __atomic_load_n(at, __ATOMIC_RELAXED);
+  while (seen > value && !__atomic_compare_exchange_n(at, &seen, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  return seen;
+}
+
+DEVICE float __fmul_rn(float a, float b) { return a * b; }  // host kernels are compiled without contraction
+
 #ifdef SYNCHRONISES
 #include "fibres.h"
 #else

@@ -9,9 +9,10 @@ from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Context, Storage
 from onnxgpu.codegen.writer import KernelWriter
 from onnxgpu.ir.dtypes import DType
-from onnxgpu.ir.expr import ONE, Expr
+from onnxgpu.ir.expr import ONE, Expr, Operand
 from onnxgpu.ir.scalar import to_expr
 from onnxgpu.ir.sizes import Dim
+from onnxgpu.ir.tensor import Custom, Tensor
 from onnxgpu.plan.data import Buffer, Launch
 
 
@@ -22,19 +23,19 @@ class CustomCall:
     outputs: Sequence[Storage]
     allocate: Callable[[Expr], Buffer]
 
-    def scratch(self, dtype: DType, count: Dim) -> Storage:
+    def scratch(self, dtype: DType, count: Operand) -> Storage:
         """Uninitialised memory that lasts through this primitive's launches."""
         return Storage(self.allocate(to_expr(count) * dtype.itemsize), dtype, (ONE,))
 
     def launch(
         self,
         template: str,
-        blocks: Dim,
+        blocks: Operand,
         threads: int,
         *,
         reads: Mapping[str, Storage],
         writes: Mapping[str, Storage],
-        sizes: Mapping[str, Dim] | None = None,
+        sizes: Mapping[str, Operand] | None = None,
         constants: Mapping[str, int | bool] | None = None,
         types: Mapping[str, DType] | None = None,
         synchronises: bool = False,
@@ -55,3 +56,13 @@ class CustomCall:
             writer.text.line(f"DEVICE auto {name}(const Arguments& p) {{ return {pointer}; }}")
         writer.text.line(f'#include "{template}"')
         return writer.launch(template.partition(".")[0], to_expr(blocks), threads, synchronises=synchronises)
+
+
+def custom(
+    inputs: Sequence[Tensor],
+    outputs: Sequence[tuple[Sequence[Dim], DType]],
+    emit: Callable[[CustomCall], Sequence[Launch]],
+) -> tuple[Tensor, ...]:
+    """Tensors of the given shapes and types, which the launches of `emit` compute. None of the inputs is empty."""
+    primitive = Custom(inputs, emit)
+    return tuple(Tensor(shape, dtype, primitive) for shape, dtype in outputs)

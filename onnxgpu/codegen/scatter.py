@@ -12,6 +12,8 @@ from onnxgpu.ir.sizes import volume
 from onnxgpu.ir.tensor import Index
 from onnxgpu.plan.data import Launch
 
+_NATIVE = {"add": "add_atomically", "min": "atomicMin", "max": "atomicMax"}  # for integers of 32 and 64 bits
+
 
 def emit(context: Context, points: Index, store: Store, mask: Expr, reduction: str | None) -> Launch:
     item = variable("item", volume(x.extent for x in points))
@@ -25,6 +27,8 @@ def emit(context: Context, points: Index, store: Store, mask: Expr, reduction: s
         body.line(f"const {cpp.value_type(dtype)} right0 = {body.value(store.value)};")
         if reduction is None:
             body.line(f"store<1>({address}, &right0);")
+        elif dtype.is_integer and dtype.bits >= 32 and reduction in _NATIVE:
+            body.line(f"{_NATIVE[reduction]}({address}, right0);")
         else:
             with body.nested(f"update_atomically({address}, [&]({cpp.value_type(dtype)} left0)", end="});") as update:
                 update.line(f"return {update.value(simple_combiner(reduction, dtype).combined[0])};")

@@ -2,43 +2,69 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnxgpu.errors import ModelError
 from onnxgpu.ir.build import generate
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.tensor import Map, Tensor
 from onnxgpu.ir.views import replaced
 from onnxgpu.ops.context import axis_of, checked_index
+from onnxgpu.ops.indices import check_ahead, keeping_checks, require_integers
 from onnxgpu.ops.registry import op
+
+
+def _read(data: Tensor, position: Sequence[Expr]) -> Expr:
+    """A load from memory keeps its position's checks. Any other tensor may simplify to a value without them."""
+    is_in_memory = not (isinstance(data.primitive, Map) or data.elements is not None or data.is_empty)
+    return data[position] if is_in_memory else keeping_checks(data[position], position)
+
+
+def check_element_indices(data: Tensor, indices: Tensor, axis: int) -> None:
+    require_integers(indices=indices)
+    if indices.rank != data.rank or any(indices.shape[i] > data.shape[i] for i in range(data.rank) if i != axis):
+        raise ModelError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}")
 
 
 @op("Gather")
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    require_integers(indices=indices)
     axis = axis_of(axis, data.rank)
     end = axis + indices.rank
 
     def element(*at: Expr) -> Expr:
-        return data[(*at[:axis], checked_index(indices[at[axis:end]], data.shape[axis]), *at[end:])]
+        return _read(data, (*at[:axis], checked_index(indices[at[axis:end]], data.shape[axis]), *at[end:]))
 
-    return generate((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), element)
+    result = generate((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), element)
+    check_ahead(indices, [data.shape[axis]], result.is_empty)
+    return result
 
 
 @op("GatherElements")
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, data.rank)
-    if indices.rank != data.rank or any(indices.shape[i] > data.shape[i] for i in range(data.rank) if i != axis):
-        raise ModelError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}")
-    return generate(indices.shape, lambda *at: data[replaced(at, axis, checked_index(indices[at], data.shape[axis]))])
+    check_element_indices(data, indices, axis)
+    bound = data.shape[axis]
+    check_ahead(indices, [bound], is_result_empty=False)
+    return generate(indices.shape, lambda *at: _read(data, replaced(at, axis, checked_index(indices[at], bound))))
 
 
 @op("GatherND")
 def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    require_integers(indices=indices)
     points, depth = indices.rank - 1, int(indices.shape[-1]) if indices.rank else 0
     fits = 0 <= batch_dims <= points and 1 <= depth <= data.rank - batch_dims
     if not fits or indices.shape[:batch_dims] != data.shape[:batch_dims]:
-        raise ModelError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}")
+        raise ModelError(
+            f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}"
+            f" with batch_dims {batch_dims}"
+        )
+    bounds = data.shape[batch_dims : batch_dims + depth]
 
     def element(*at: Expr) -> Expr:
-        chosen = (checked_index(indices[(*at[:points], k)], data.shape[batch_dims + k]) for k in range(depth))
-        return data[(*at[:batch_dims], *chosen, *at[points:])]
+        chosen = (checked_index(indices[(*at[:points], k)], bound) for k, bound in enumerate(bounds))
+        return _read(data, (*at[:batch_dims], *chosen, *at[points:]))
 
-    return generate((*indices.shape[:-1], *data.shape[batch_dims + depth :]), element)
+    result = generate((*indices.shape[:-1], *data.shape[batch_dims + depth :]), element)
+    check_ahead(indices, bounds, result.is_empty)
+    return result

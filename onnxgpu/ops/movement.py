@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxgpu.errors import ModelError
-from onnxgpu.ir import views
+from onnxgpu.ir import scalar, views
 from onnxgpu.ir.build import generate
+from onnxgpu.ir.dtypes import INT64
+from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim, ceil_div
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops.arithmetic import require_one_type
 from onnxgpu.ops.context import Integers, axes_of, axis_of, integers, sizes, tracer
+from onnxgpu.ops.indices import checked_from_start, keeping_checks, require_choice, require_integers, require_lists
 from onnxgpu.ops.registry import op
 
 
@@ -37,9 +40,14 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 def split(
     x: Tensor, split: Integers | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Tensor, ...]:
-    axis, count = axis_of(axis, x.rank), num_outputs or len(tracer().node.outputs)
+    require_lists(split=split)
+    axis, count = axis_of(axis, x.rank), len(tracer().node.outputs)
     lengths = [] if split is None else sizes(split)
+    if num_outputs not in (None, count) or len(lengths) not in (0, count):
+        raise ModelError(f"it has {count} outputs, but asks for {len(lengths) or num_outputs} parts")
     if not lengths:
+        if num_outputs is None and x.shape[axis] % count != 0:
+            raise ModelError(f"the size {x.shape[axis]} of axis {axis} does not split into {count} equal parts")
         chunk = ceil_div(x.shape[axis], count)
         lengths = [max(min(chunk, x.shape[axis] - chunk * i), 0) for i in range(count)]
     if sum(lengths) != x.shape[axis] or any(length < 0 for length in lengths):
@@ -66,6 +74,7 @@ def _slice_range(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
 def slice_(
     x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Tensor | None = None
 ) -> Tensor:
+    require_lists(starts=starts, ends=ends, axes=axes, steps=steps)
     firsts, lasts = sizes(starts), sizes(ends)
     chosen = axes_of(range(len(firsts)) if axes is None else axes, x.rank)
     strides = [1] * len(firsts) if steps is None else integers(steps)
@@ -78,8 +87,67 @@ def slice_(
 
 @op("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    require_lists(repeats=repeats)
     counts = sizes(repeats)
     if len(counts) != x.rank or any(count < 0 for count in counts):
         raise ModelError(f"the repeats {counts} do not fit the shape {list(x.shape)}")
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     return generate(shape, lambda *at: x[[i % size for i, size in zip(at, x.shape, strict=True)]])
+
+
+def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    require_choice("mode", mode, "DCR", "CRD")
+    if x.rank != 4:
+        raise ModelError(f"its input must be [batch, channels, height, width], not of shape {list(x.shape)}")
+    if blocksize < 1:
+        raise ModelError(f"its block size must be positive, not {blocksize}")
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _check_blocks(x, blocksize, mode)
+    batch, channels, height, width = x.shape
+    if height % blocksize != 0 or width % blocksize != 0:
+        raise ModelError(f"the block size {blocksize} does not divide the image's height {height} and width {width}")
+    area = blocksize**2
+
+    def element(n: Expr, depth: Expr, row: Expr, column: Expr) -> Expr:
+        channel, place = (depth % channels, depth // channels) if mode == "DCR" else (depth // area, depth % area)
+        return x[n, channel, row * blocksize + place // blocksize, column * blocksize + place % blocksize]
+
+    return generate((batch, channels * area, height // blocksize, width // blocksize), element)
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _check_blocks(x, blocksize, mode)
+    (batch, depth, height, width), area = x.shape, blocksize**2
+    if depth % area != 0:
+        raise ModelError(f"the square of the block size {blocksize} does not divide the {depth} channels")
+    channels = depth // area
+
+    def element(n: Expr, channel: Expr, row: Expr, column: Expr) -> Expr:
+        place = row % blocksize * blocksize + column % blocksize
+        source = place * channels + channel if mode == "DCR" else channel * area + place
+        return x[n, source, row // blocksize, column // blocksize]
+
+    return generate((batch, channels, height * blocksize, width * blocksize), element)
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    require_integers(sequence_lens=sequence_lens)
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ModelError(f"batch_axis and time_axis must be 0 and 1 in some order, not {batch_axis} and {time_axis}")
+    if x.rank < 2 or sequence_lens.shape != (x.shape[batch_axis],):
+        raise ModelError(f"lengths of shape {list(sequence_lens.shape)} do not fit an input of shape {list(x.shape)}")
+    steps = x.shape[time_axis]
+
+    def element(*at: Expr) -> Expr:
+        given, time = sequence_lens[at[batch_axis]].cast(INT64), at[time_axis]
+        shorter = checked_from_start(given, steps, given.ne(steps))
+        length = scalar.where(given.eq(steps), steps, shorter)
+        source = scalar.where(time < length, length - 1 - time, time)
+        return keeping_checks(x[views.replaced(at, time_axis, source)], [shorter])
+
+    return generate(x.shape, element)

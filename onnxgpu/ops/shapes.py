@@ -13,10 +13,12 @@ from onnxgpu.ir.dtypes import INT64
 from onnxgpu.ir.sizes import Dim, ceil_div, product
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops.context import Integers, axes_of, integers, only_element, sizes, tracer
+from onnxgpu.ops.indices import require_lists, require_scalars
 from onnxgpu.ops.registry import op
 
 
 def shape_from(operand: Integers) -> list[Dim]:
+    require_lists(shape=operand)
     shape = sizes(operand)
     if any(size < 0 for size in shape):
         raise ModelError(f"the shape {shape} has a negative size")
@@ -35,6 +37,7 @@ def size(x: Tensor) -> Tensor:
 
 @op("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    require_lists(shape=shape)
     wanted = sizes(shape)
     for axis, size in enumerate(wanted):
         if size == 0 and not allowzero:
@@ -59,6 +62,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op("Squeeze")
 def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    require_lists(axes=axes)
     removed = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axes_of(axes, x.rank)
     if any(x.shape[axis] != 1 for axis in removed):
         raise ModelError(f"the axes {removed} of the shape {list(x.shape)} are not all of size 1")
@@ -67,6 +71,7 @@ def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
 
 @op("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    require_lists(axes=axes)
     added, shape = integers(axes), list(x.shape)
     for axis in sorted(axes_of(added, x.rank + len(added))):
         shape.insert(axis, 1)
@@ -86,11 +91,17 @@ def constant_of_shape(shape: Tensor, *, value: NDArray[Any] | None = None) -> Te
 
 @op("Range")
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    require_scalars(start=start, limit=limit, delta=delta)
+    if not (start.dtype is limit.dtype is delta.dtype and (start.dtype.is_float or start.dtype.is_integer)):
+        raise ModelError(f"its inputs must be numbers of one type, not {start.dtype}, {limit.dtype} and {delta.dtype}")
     first, last, step = (tracer().elements(x)[0] for x in (start, limit, delta))
     if tracer().assumptions.holds(step.eq(0)):
         raise ModelError("its delta is 0")
     if start.dtype.is_float:
-        count = tracer().size(scalar.apply("ceil", (last.widen() - first.widen()) / step.widen()).cast(INT64))
+        steps = scalar.apply("ceil", (last.widen() - first.widen()) / step.widen())
+        if not tracer().assumptions.holds(steps < float(INT64.highest)):
+            raise ModelError("its start, limit and delta give no finite number of elements")
+        count = tracer().size(steps.cast(INT64))
         origin, stride = only_element(start).widen(), only_element(delta).widen()
         return build.generate([max(count, 0)], lambda i: (origin + i.cast(origin.dtype) * stride).narrow(start.dtype))
     begin, end, by = map(tracer().size, (first, last, step))

@@ -1,0 +1,243 @@
+"""Writes at positions that come from data. Results never depend on the order in which threads run.
+
+Every scatter is first seen as rows: row `targets[i]` of the data receives row i of the updates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnxgpu.errors import ModelError
+from onnxgpu.ir import build, scalar, views
+from onnxgpu.ir.dtypes import BOOL, INT64, UINT32, UINT64
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.sizes import Dim, flatten, product, same
+from onnxgpu.ir.tensor import Index, Scan, Tensor, variables_for
+from onnxgpu.ops.complex_parts import complex_product, join_parts, split_parts
+from onnxgpu.ops.context import axis_of, checked_index
+from onnxgpu.ops.gathers import check_element_indices
+from onnxgpu.ops.indices import (
+    check_ahead,
+    checked_from_start,
+    keeping_checks,
+    position_type,
+    require_choice,
+    require_integers,
+)
+from onnxgpu.ops.registry import op
+from onnxgpu.ops.sorting import sort
+
+Combine = Callable[[Index, Index], Sequence[Expr]]
+
+
+def _targets(shape: Sequence[Dim], bounds: Sequence[Dim], position: Callable[..., Sequence[Expr]]) -> Tensor:
+    """For each point of `shape`, the row at position(*point) within `bounds`."""
+    dtype = position_type(product(bounds))
+
+    def row(*at: Expr) -> Expr:
+        return keeping_checks(flatten(position(*at), bounds).cast(dtype), position(*at))
+
+    return views.reshape(build.generate(shape, row), (product(shape),))
+
+
+def _last_writers(targets: Tensor, rows: Dim) -> Tensor:
+    """For each row, the last point that targets it, or -1."""
+    (points,) = targets.shape
+    dtype = position_type(points)
+    if same(points, 1):
+        return build.generate((rows,), lambda row: targets[0].eq(row.cast(targets.dtype)).cast(dtype) - 1)
+    nobody = build.full((rows,), -1, dtype)
+    return build.scatter(
+        (rows,), (points,), lambda i: ([checked_index(targets[i], rows)], i.cast(dtype)), nobody, "max"
+    )
+
+
+def _overwrite(data: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    writers = _last_writers(targets, data.shape[0])
+
+    def element(row: Expr, column: Expr) -> Expr:
+        is_written = writers[row] >= 0
+        update = updates.load((checked_index(writers[row], updates.shape[0]), column), is_written)
+        return scalar.where(is_written, update, data[row, column])
+
+    return build.generate(data.shape, element)
+
+
+def _combine_atomically(data: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """For integers, whose arithmetic gives the same in any order."""
+
+    def update(i: Expr, column: Expr) -> tuple[list[Expr], Expr]:
+        return [checked_index(targets[i], data.shape[0]), column], updates[i, column]
+
+    return build.scatter(data.shape, updates.shape, update, data, reduction)
+
+
+def _counts(targets: Tensor, rows: Dim) -> Tensor:
+    """How many values each row's mean is of, its own included."""
+    ones = [build.full((count, 1), 1, INT64) for count in (rows, targets.shape[0])]
+    return _combine_atomically(ones[0], targets, ones[1], "add")
+
+
+def _integer_mean(data: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    """Rounds down. Quotients and remainders by the count are summed apart, so that no total overflows."""
+    wide = UINT64 if data.dtype is UINT64 else INT64
+    counts = views.cast(_counts(targets, data.shape[0]), wide)
+    shares = build.generate((*targets.shape, 1), lambda i, _: counts[checked_index(targets[i], data.shape[0]), 0])
+
+    def total(name: str) -> Tensor:
+        def part(value: Expr, count: Expr) -> Expr:
+            return scalar.apply(name, value.cast(wide), count)
+
+        own, given = views.elementwise(part, data, counts), views.elementwise(part, updates, shares)
+        return _combine_atomically(own, targets, given, "add")
+
+    mean = views.elementwise(lambda whole, rest, count: whole + rest // count, total("floordiv"), total("mod"), counts)
+    return views.cast(mean, data.dtype)
+
+
+def _combine_in_order(data: Tensor, targets: Tensor, updates: Tensor, combine: Combine) -> Tensor:
+    """Sorts the points by target, and scans each run of equal targets. The last axis holds a value's parts."""
+    (rows, columns, parts), (points,) = data.shape, targets.shape
+    sorted_targets, order = sort(views.cast(targets, UINT64 if targets.dtype is INT64 else UINT32))
+    sorted_targets = views.cast(sorted_targets, targets.dtype)
+
+    def within_run(a: Index, b: Index) -> list[Expr]:
+        """The later target wins, which makes a scan start afresh at each run."""
+        choices = zip(combine(a[1:], b[1:]), a[1:], b[1:], strict=True)
+        values = (scalar.where(a[0].eq(b[0]), both, scalar.where(a[0] > b[0], x, y)) for both, x, y in choices)
+        return [scalar.maximum(a[0], b[0]), *values]
+
+    column, i = variables_for((columns, points))
+    values = [sorted_targets[i], *(updates[checked_index(order[i], points), column, k] for k in range(parts))]
+    scan = Scan(values, build.combiner([scalar.const(-1, x.dtype) for x in values], within_run))
+    _, *totals = (Tensor((columns, points), x.dtype, scan) for x in values)
+    run_ends = _last_writers(sorted_targets, rows)
+
+    def element(row: Expr, column: Expr, part: Expr) -> Expr:
+        is_written = run_ends[row] >= 0
+        total = tuple(x.load((column, checked_index(run_ends[row], points)), is_written) for x in totals)
+        combined = combine(tuple(data[row, column, k] for k in range(parts)), total)
+        return scalar.where(is_written, scalar.select(part, combined), data[row, column, part])
+
+    return build.generate(data.shape, element)
+
+
+def _combine_floats(data: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    is_complex = data.dtype.kind == "complex"
+
+    def combine(a: Index, b: Index) -> Sequence[Expr]:
+        if is_complex and reduction == "mul":
+            return complex_product(a, b)
+        return [scalar.apply("add" if reduction == "mean" else reduction, x, y) for x, y in zip(a, b, strict=True)]
+
+    def parts(x: Tensor) -> Tensor:
+        return split_parts(x) if is_complex else views.reshape(views.widen(x), (*x.shape, 1))
+
+    result = _combine_in_order(parts(data), targets, parts(updates), combine)
+    if reduction == "mean":
+        counts = views.reshape(_counts(targets, data.shape[0]), (data.shape[0], 1, 1))
+        result = views.elementwise(lambda total, count: total / count.cast(total.dtype), result, counts)
+    return join_parts(result) if is_complex else views.narrow(views.reshape(result, data.shape), data.dtype)
+
+
+def _scatter_rows(data: Tensor, row_axes: int, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """The first `row_axes` axes of the data count its rows."""
+    columns = product(data.shape[row_axes:])
+    rows = views.reshape(data, (product(data.shape[:row_axes]), columns))
+    updates = views.reshape(updates, (*targets.shape, columns))
+    if reduction == "none":
+        result = _overwrite(rows, targets, updates)
+    elif data.dtype.kind in ("float", "complex"):
+        result = _combine_floats(rows, targets, updates, reduction)
+    elif reduction == "mean":
+        result = _integer_mean(rows, targets, updates)
+    else:
+        result = _combine_atomically(rows, targets, updates, reduction)
+    return views.reshape(result, data.shape)
+
+
+def _check_updates(data: Tensor, updates: Tensor, shape: Sequence[Dim], reduction: str = "none") -> None:
+    require_choice("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
+    if updates.dtype is not data.dtype:
+        raise ModelError(f"its updates must be {data.dtype} like the data, not {updates.dtype}")
+    if updates.shape != tuple(shape):
+        raise ModelError(f"its updates must have the shape {list(shape)}, not {list(updates.shape)}")
+    if (data.dtype.kind == "complex" and reduction in ("max", "min")) or (data.dtype is BOOL and reduction == "mean"):
+        raise ModelError(f"the reduction {reduction!r} is not defined on {data.dtype}")
+
+
+@op("ScatterND")
+def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    require_integers(indices=indices)
+    if indices.rank == 0 or indices.shape[-1] > data.rank:
+        raise ModelError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}")
+    points, bounds = indices.shape[:-1], data.shape[: int(indices.shape[-1])]
+    _check_updates(data, updates, (*points, *data.shape[len(bounds) :]), reduction)
+    check_ahead(indices, bounds, data.is_empty)
+    if data.is_empty or updates.is_empty:
+        return data
+    targets = _targets(points, bounds, lambda *at: [checked_index(indices[(*at, k)], n) for k, n in enumerate(bounds)])
+    return _scatter_rows(data, len(bounds), targets, updates, reduction)
+
+
+@op("Scatter", "ScatterElements")
+def scatter_elements(
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    axis = axis_of(axis, data.rank)
+    check_element_indices(data, indices, axis)
+    _check_updates(data, updates, indices.shape, reduction)
+    check_ahead(indices, [data.shape[axis]], data.is_empty)
+    if data.is_empty or updates.is_empty:
+        return data
+    # Indices that were expanded along an axis move whole rows, so there are far fewer points to put in order.
+    varying = indices[indices.variables].variables
+    columns = [
+        i
+        for i in range(data.rank)
+        if i != axis and indices.variables[i] not in varying and same(indices.shape[i], data.shape[i])
+    ]
+    rows = [i for i in range(data.rank) if i not in columns]
+    order = [*rows, *columns]
+
+    def position(*at: Expr) -> Index:
+        chosen = indices[[at[rows.index(i)] if i in rows else 0 for i in range(data.rank)]]
+        return views.replaced(at, rows.index(axis), checked_index(chosen, data.shape[axis]))
+
+    targets = _targets([indices.shape[i] for i in rows], [data.shape[i] for i in rows], position)
+    result = _scatter_rows(views.transpose(data, order), len(rows), targets, views.transpose(updates, order), reduction)
+    return views.transpose(result, [order.index(i) for i in range(data.rank)])
+
+
+@op("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    require_choice("mode", mode, "linear", "circular")
+    require_integers(write_indices=write_indices)
+    axis = axis_of(axis, cache.rank)
+    if axis == 0:
+        raise ModelError("its axis cannot be the batch axis")
+    if update.rank != cache.rank or update.shape[axis] > cache.shape[axis]:
+        raise ModelError(f"an update of shape {list(update.shape)} does not fit a cache of shape {list(cache.shape)}")
+    capacity, length = cache.shape[axis], update.shape[axis]
+    _check_updates(cache, update, views.resized(cache.shape, axis, length))
+    starts = build.full(cache.shape[:1], 0, INT64) if write_indices is None else views.cast(write_indices, INT64)
+    if starts.shape != cache.shape[:1]:
+        raise ModelError(f"its write_indices must have the shape [{cache.shape[0]}], not {list(starts.shape)}")
+    if update.is_empty:
+        return cache
+
+    def element(*at: Expr) -> Expr:
+        start = starts[at[0]]
+        if mode == "circular":
+            ends = [checked_index(start % capacity, capacity)]
+            step = (at[axis] - ends[0] + capacity) % capacity
+        else:
+            ends = [checked_from_start(start + offset, capacity) for offset in (0, length - 1)]
+            step = at[axis] - ends[0]
+        is_written = scalar.within(step, length)
+        value = scalar.where(is_written, update.load(views.replaced(at, axis, step), is_written), cache[at])
+        return keeping_checks(value, ends)
+
+    return build.generate(cache.shape, element)
