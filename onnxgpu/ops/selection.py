@@ -1,38 +1,71 @@
-"""Operators whose output size depends on the data."""
+"""Operators that keep some elements, so that the output's size depends on the data."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, scalar, views
-from onnxgpu.ir.dtypes import BOOL, INDEX, INT32, INT64
-from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.sizes import LARGEST_SYMBOL, unflatten
-from onnxgpu.ir.tensor import Tensor
-from onnxgpu.ops.context import sizes
+from onnxgpu.ir.dtypes import BOOL
+from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.sizes import Dim, unflatten
+from onnxgpu.ir.tensor import Constant, Tensor
+from onnxgpu.ops.complex_parts import split_parts
+from onnxgpu.ops.context import checked_index, sizes
+from onnxgpu.ops.gathers import gather
+from onnxgpu.ops.indices import position_type
 from onnxgpu.ops.registry import op
 
 
-def true_offsets(flags: Tensor) -> Tensor:
-    """Where a vector of bools is true, in order. The count ends the segment."""
-    (length,) = flags.shape
-    dtype = INT32 if length <= LARGEST_SYMBOL else INT64
-    if flags.is_empty:
-        return build.full((0,), 0, dtype)
-    running = build.scan("add", views.cast(flags, dtype))
-    (count,) = sizes(views.slice_axis(running, 0, length - 1, 1), keep=[running])
+def last_total(running: Tensor, keep: Sequence[Tensor] = ()) -> Dim:
+    """The end of a vector of running sums. Reading it ends the segment, past which `keep` lasts too."""
+    return sizes(views.slice_axis(running, 0, running.shape[0] - 1, 1), keep=[running, *keep])[0]
+
+
+def rising_offsets(running: Tensor, count: Dim) -> Tensor:
+    """The `count` places at which a running count goes up by one."""
+    if count == 0:
+        return build.full((0,), 0, running.dtype)
 
     def update(i: Expr) -> tuple[list[Expr], Expr, Expr]:
         before = running.load((i - 1,), i > 0)
-        return [before.cast(INDEX)], i.cast(dtype), running[i] > before
+        rises = running[i] > before
+        return [checked_index(before, count, rises)], i.cast(running.dtype), rises
 
-    return build.scatter((count,), (length,), update)
+    return build.scatter((count,), running.shape, update)
+
+
+def true_offsets(flags: Tensor) -> Tensor:
+    """Where a vector of bools is true, in order. Unless the flags are known, their count ends the segment."""
+    dtype = position_type(flags.shape[0])
+    if isinstance(flags.primitive, Constant):
+        return build.constant(np.flatnonzero(flags.primitive.array).astype(dtype.numpy))
+    if flags.is_empty or flags[flags.variables] is TRUE:  # the latter is how old exporters write a range
+        return build.generate(flags.shape, lambda i: i.cast(dtype))
+    running = build.scan("add", views.cast(flags, dtype))
+    return rising_offsets(running, last_total(running))
 
 
 @op("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    offsets = true_offsets(views.reshape(views.cast(x, BOOL), (x.size,)))
+    flat = views.reshape(x, (x.size,))
+    if x.dtype.kind == "complex":
+        parts = split_parts(flat)
+        offsets = true_offsets(build.generate(flat.shape, lambda i: parts[i, 0].ne(0) | parts[i, 1].ne(0)))
+    else:
+        offsets = true_offsets(views.cast(flat, BOOL))
 
     def element(axis: Expr, i: Expr) -> Expr:
-        position = unflatten(scalar.maximum(offsets[i].cast(INDEX), 0), x.shape)
+        position = unflatten(checked_index(offsets[i], x.size), x.shape)
         return scalar.select(axis, position) if position else axis
 
     return build.generate((x.rank, *offsets.shape), element)
+
+
+@op("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    if condition.dtype is not BOOL or condition.rank != 1:
+        raise ModelError(f"its condition must be a vector of bools, not {condition.dtype} {list(condition.shape)}")
+    return gather(views.reshape(x, (x.size,)) if axis is None else x, true_offsets(condition), axis=axis or 0)
