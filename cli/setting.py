@@ -16,16 +16,20 @@ def describe_setting(session: Session, feeds: Feeds, seed: int) -> dict[str, Any
         "device": {"kind": session.device.kind, "name": session.device.name},
         "precision": session.precision,
         "seed": seed,
-        "inputs": [
-            {
-                "name": name,
-                "type": repr(dtypes.from_numpy(array.dtype)),
-                "shape": array.shape,
-                "generated": feeds.generated.get(name),
-            }
-            for name, array in named_tensors(feeds.values)
-        ],
+        "inputs": describe_inputs(feeds),
     }
+
+
+def describe_inputs(feeds: Feeds) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "type": repr(dtypes.from_numpy(array.dtype)),
+            "shape": array.shape,
+            "generated": feeds.generated.get(name),
+        }
+        for name, array in named_tensors(feeds.values)
+    ]
 
 
 def print_setting(setting: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -23,8 +24,8 @@ def notice(message: str) -> None:
     click.echo(f"note: {printable(message)}", err=True)
 
 
-def print_line(line: str = "") -> None:
-    _print(Text(printable(line)))
+def print_line(line: str = "", *, indent: int = 0) -> None:
+    _print(Padding(Text(printable(line)), (0, 0, 0, indent)))
 
 
 def print_fields(fields: Mapping[str, str]) -> None:

@@ -61,7 +61,7 @@ def read_file(path: Path, info: ValueInfo | None = None) -> dict[str, Any]:
                 raise InputError(f"{what} is {identify(head)}")
             if head.startswith(npy.MAGIC_PREFIX):
                 return {"": _read_npy(file, what)}
-            if head.startswith(b"PK\x03\x04") and suffix not in (".bin", ".raw"):
+            if head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and suffix not in (".bin", ".raw"):
                 return _read_npz(file, what)
             if suffix in (".npy", ".npz"):
                 raise InputError(f"{what} is not a NumPy file; write it with numpy.save or numpy.savez")

@@ -13,16 +13,19 @@ from onnxgpu.validation.reference import control_flow
 from onnxgpu.validation.reference.constants import constant_value, initializers
 from onnxgpu.validation.reference.evaluation import Evaluation, Value, checked_feeds
 from onnxgpu.validation.reference.functions import function_body, subgraphs
-from onnxgpu.validation.reference.operators import run_operator
+from onnxgpu.validation.reference.operators import OperatorRunner, run_operator
 from onnxgpu.validation.reference.precision import as_onnx_value, rounded
 from onnxgpu.validation.reference.registry import overrides_used
 
 Scope = ChainMap[str, Value]
 
 
-def evaluate(model: onnx.ModelProto, feeds: Mapping[str, Value], *, keep_all: bool = False) -> Evaluation:
+def evaluate(
+    model: onnx.ModelProto, feeds: Mapping[str, Value], *, keep_all: bool = False, runner: OperatorRunner = run_operator
+) -> Evaluation:
     """Runs the model with the corrected `onnx.reference`. Changes neither the model nor the feeds.
 
+    `runner` computes each node that is not control flow, a constant or a call, at any depth.
     Raises ReferenceUnavailableError, naming the node, when it cannot, and InputError when the feeds do not fit.
     """
     graph = model.graph
@@ -32,7 +35,8 @@ def evaluate(model: onnx.ModelProto, feeds: Mapping[str, Value], *, keep_all: bo
     token = overrides_used.set(used)
     try:
         with np.errstate(all="ignore"):
-            results = _Interpreter(_opsets(model.opset_import), functions).run(graph, scope, release=not keep_all)
+            interpreter = _Interpreter(_opsets(model.opset_import), functions, runner)
+            results = interpreter.run(graph, scope, release=not keep_all)
             values = {name: rounded(scope.pop(name)) for name in list(scope)} if keep_all else {}
     finally:
         overrides_used.reset(token)
@@ -44,6 +48,7 @@ def evaluate(model: onnx.ModelProto, feeds: Mapping[str, Value], *, keep_all: bo
 class _Interpreter:
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    runner: OperatorRunner
     enclosing: str = ""
 
     def run(self, graph: onnx.GraphProto, scope: Scope, *, release: bool = False) -> list[Value]:
@@ -77,7 +82,7 @@ class _Interpreter:
             return [constant_value(node)]
         if not domain and node.op_type in control_flow.CONTROL_FLOW:
             return self._run_control_flow(node, inputs, scope)
-        return run_operator(node, domain, self.opsets, inputs)
+        return self.runner(node, domain, self.opsets, inputs)
 
     def _run_control_flow(self, node: onnx.NodeProto, inputs: list[Value], scope: Scope) -> Sequence[Value]:
         inner = self._inside(node)

@@ -1,6 +1,6 @@
 """Runs one operator through `onnx.reference`, with the overrides in place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,6 +11,8 @@ from onnx.reference.op_run import OpRun
 from onnxgpu.validation.reference import overrides, precision  # noqa: F401  (importing registers the overrides)
 from onnxgpu.validation.reference.evaluation import Value
 from onnxgpu.validation.reference.registry import OVERRIDES, overrides_used
+
+OperatorRunner = Callable[[onnx.NodeProto, str, Mapping[str, int], Sequence[Value]], list[Value]]
 
 
 def run_operator(node: onnx.NodeProto, domain: str, opsets: Mapping[str, int], inputs: Sequence[Value]) -> list[Value]:

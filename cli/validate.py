@@ -1,0 +1,161 @@
+"""onnxgpu validate"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxgpu import validation
+from onnxgpu.cli import text, validate_report
+from onnxgpu.cli.options import SessionSettings, input_options, json_option, session_options
+from onnxgpu.cli.setting import describe_inputs, print_setting
+from onnxgpu.cli.terminal import ProgressBar, notice, print_json, print_line
+from onnxgpu.errors import Error, UsageError
+from onnxgpu.feeds import FeedRequest, Feeds, assemble, conform
+from onnxgpu.loader import load
+from onnxgpu.validation import Case, Report
+
+_MISMATCH = 1
+_STATUSES = {0: "passed", 1: "failed", 2: "bad file", 3: "unsupported", 4: "device trouble", 5: "no reference"}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    case: Case
+    exit_code: int
+    document: dict[str, Any]
+    report: Report | None = None
+    error: str = ""
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  onnxgpu validate model.onnx
+  onnxgpu validate model.onnx --input inputs.npz --expected outputs.npz
+  onnxgpu validate model.onnx --precision fp32 --against onnxruntime
+  onnxgpu validate quantized.onnx --per-node
+  onnxgpu validate model.onnx --reproducer bug/
+  onnxgpu validate test-folders/ --json
+
+\b
+Exit codes: 0 all match, 1 a mismatch, 5 the reference could not run."""
+)
+@click.argument("paths", metavar="MODEL|DIR...", nargs=-1, required=True)
+@click.option("--expected", metavar="FILE.npz", help="Compare with these outputs instead of a reference's.")
+@click.option(
+    "--against",
+    type=click.Choice(["reference", "onnxruntime"]),
+    default="reference",
+    help="The corrected onnx.reference (the default), or ONNX Runtime on the CPU.",
+)
+@click.option("--rtol", type=float, metavar="X", help="The error allowed relative to each value.")
+@click.option("--atol", type=float, metavar="X", help="The absolute error allowed besides.")
+@click.option("--per-node", is_flag=True, help="Also judge every node on the reference's own inputs.")
+@click.option(
+    "--reproducer",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="DIR",
+    help="Write the first wrong node as an ONNX test folder.",
+)
+@input_options
+@session_options
+@json_option
+def validate(
+    paths: tuple[str, ...],
+    expected: str | None,
+    reproducer: Path | None,
+    request: FeedRequest,
+    settings: SessionSettings,
+    as_json: bool,
+    **rules: Any,
+) -> None:
+    """Compare what MODEL computes with a reference, and name the first node that goes wrong.
+
+    A DIR is searched for ONNX test folders: model.onnx beside test_data_set_0/.
+    The default tolerance follows the type, the precision, and how much the model amplifies rounding.
+    """
+    cases = validation.find_cases(paths)
+    if any(case.data for case in cases) and (expected or request != FeedRequest(seed=request.seed)):
+        raise UsageError(
+            "a test folder brings its own inputs and outputs; to use --input, --shape, --dim, --range or "
+            "--expected, give its model.onnx"
+        )
+    check = partial(_check, request=request, expected=expected, **dataclasses.asdict(settings), **rules)
+    if len(cases) == 1:
+        code = _validate_one(cases[0], partial(check, reproducer=reproducer), as_json)
+    else:
+        validation.check_options(rules["against"], rules["rtol"], rules["atol"], reproducer)
+        code = _validate_many(cases, check, reproducer, as_json)
+    click.get_current_context().exit(code)
+
+
+def _check(case: Case, request: FeedRequest, expected: str | None, **options: Any) -> _Outcome:
+    model = load(case.model)
+    if case.data:
+        values, wanted = validation.read_case(case, model.graph)
+        feeds = Feeds(conform(values, model.graph, notice), {}, (), ())
+    else:
+        feeds = assemble(model.graph, request, notice)
+        wanted = validation.read_expected(expected, model.graph) if expected else None
+        if expected and feeds.generated:
+            notice(f"input {next(iter(feeds.generated))!r} is generated; --expected needs the same --input or --seed")
+    with feeds.blaming_default_sizes():
+        report = validation.validate(model, feeds.values, expected=wanted, seed=request.seed, **options)
+    document: dict[str, Any] = {"passed": report.passed, "seed": request.seed, "inputs": describe_inputs(feeds)}
+    document |= dataclasses.asdict(report)
+    for entry, node in zip(document["nodes"] or (), report.nodes or (), strict=True):
+        entry["passed"] = node.passed
+    return _Outcome(case, 0 if report.passed else _MISMATCH, document, report)
+
+
+def _validate_one(case: Case, check: Callable[..., _Outcome], as_json: bool) -> int:
+    with closing(ProgressBar("Compiling kernels")) as bar:
+        outcome = check(case, progress=bar)
+    assert outcome.report is not None
+    _announce_device([outcome.report])
+    if as_json:
+        print_json(outcome.document)
+    else:
+        print_setting(outcome.document)
+        validate_report.print_report(outcome.report)
+    return outcome.exit_code
+
+
+def _validate_many(
+    cases: Sequence[Case], check: Callable[..., _Outcome], reproducer: Path | None, as_json: bool
+) -> int:
+    outcomes = []
+    with closing(ProgressBar("Validating")) as bar:
+        for number, case in enumerate(cases):
+            bar(number, len(cases))
+            try:
+                outcomes.append(check(case, reproducer=reproducer and reproducer / f"{number}-{Path(case.name).stem}"))
+            except Error as error:
+                outcomes.append(_Outcome(case, error.exit_code, {"passed": False}, error=str(error)))
+    _announce_device([outcome.report for outcome in outcomes if outcome.report])
+    counts = Counter(outcome.exit_code for outcome in outcomes)
+    summary = {_STATUSES[code]: counts[code] for code in sorted(counts)}
+    if as_json:
+        documents = [
+            {"case": x.case.name, "status": _STATUSES[x.exit_code], "error": x.error or None} | x.document
+            for x in outcomes
+        ]
+        print_json({"passed": counts.keys() == {0}, "summary": summary, "cases": documents})
+    else:
+        for outcome in outcomes:
+            remarks = validate_report.brief(outcome.report) if outcome.report else outcome.error.splitlines()
+            validate_report.print_case(_STATUSES[outcome.exit_code], outcome.case.name, remarks)
+        print_line(f"{text.count(len(cases), 'case')}: {', '.join(f'{n:,} {status}' for status, n in summary.items())}")
+    return min(counts.keys() - {0}, default=0)
+
+
+def _announce_device(reports: Sequence[Report]) -> None:
+    if reports and reports[0].device.notice:
+        notice(reports[0].device.notice)

@@ -1,0 +1,87 @@
+"""How operators treat rounding, and which values of a graph a kind of node affects."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from onnxgpu.loader import Graph, Node
+
+# `precision` decides how their float32 operands are rounded.
+PRODUCTS = frozenset({
+    "AffineGrid", "Attention", "CausalConvWithState", "Conv", "ConvTranspose", "DeformConv", "Einsum", "FlexAttention",
+    "FusedConv", "FusedGemm", "FusedMatMul", "GRU", "Gemm", "GroupQueryAttention", "LSTM", "LinearAttention", "MatMul",
+    "MatMulNBits", "MultiHeadAttention", "RNN", "STFT",
+})  # fmt: skip
+# Their terms can cancel, so their error follows the size of the operands and not of the result.
+SUMS = frozenset({
+    "AveragePool", "BatchNormalization", "Col2Im", "CumSum", "DFT", "Det", "GlobalAveragePool", "GridSample",
+    "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "Mean",
+    "MeanVarianceNormalization", "ReduceLogSum", "ReduceMean", "ReduceSum", "SkipLayerNormalization", "Softmax", "Sum",
+})  # fmt: skip
+# Each result is one of their operands' elements, or follows from those without rounding.
+EXACT = frozenset({
+    "Abs", "Ceil", "Clip", "Compress", "Concat", "ConstantOfShape", "DepthToSpace", "Dropout", "Expand", "Flatten",
+    "Floor", "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad",
+    "ReduceMax", "ReduceMin", "Relu", "Reshape", "Round", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK",
+    "Transpose", "Trilu", "Unique", "Unsqueeze", "Where",
+})  # fmt: skip
+# The least change of a float operand can change their result by a whole step.
+_JUMPING = frozenset({
+    "ArgMax", "ArgMin", "Ceil", "DynamicQuantizeLSTM", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Equal",
+    "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "Mod", "NonMaxSuppression", "NonZero",
+    "QuantizeLinear", "Round", "Shrink", "Sign", "ThresholdedRelu", "TopK", "Unique",
+})  # fmt: skip
+_RANDOM = frozenset({
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
+})  # fmt: skip
+_WIDE_FLOAT_CODES = (1, 10, 11, 16)  # float32, float16, float64, bfloat16
+
+
+def with_inner_nodes(node: Node) -> Iterator[Node]:
+    yield node
+    for attribute in node.attributes.values():
+        if isinstance(attribute, Graph):
+            for inner in attribute.nodes:
+                yield from with_inner_nodes(inner)
+
+
+def multiplies(node: Node) -> bool:
+    return any(each.op_type in PRODUCTS for each in with_inner_nodes(node))
+
+
+def jumps(node: Node) -> bool:
+    if node.op_type == "Cast":
+        return node.attributes.get("to") not in _WIDE_FLOAT_CODES
+    return node.op_type in _JUMPING or (node.op_type == "MaxPool" and any(node.outputs[1:]))
+
+
+def draws_random_numbers(node: Node, graph: Graph) -> bool:
+    def is_training(dropout: Node) -> bool:
+        mode = "".join(dropout.inputs[2:3])
+        return bool(mode) and (mode not in graph.constants or bool(graph.constants[mode].any()))
+
+    return any(x.op_type in _RANDOM or (x.op_type == "Dropout" and is_training(x)) for x in with_inner_nodes(node))
+
+
+def reads(node: Node) -> list[str]:
+    return [name for name in (*node.inputs, *node.captures) if name]
+
+
+def writes(node: Node) -> list[str]:
+    return [name for name in node.outputs if name]
+
+
+def downstream_of(nodes: Iterable[Node], is_source: Callable[[Node], bool]) -> set[str]:
+    affected: set[str] = set()
+    for node in nodes:
+        if is_source(node) or not affected.isdisjoint(reads(node)):
+            affected.update(writes(node))
+    return affected
+
+
+def upstream_of(nodes: Iterable[Node], names: Iterable[str]) -> list[Node]:
+    """The nodes that these values need, in their order."""
+    needed, found = set(names), []
+    for node in reversed(list(nodes)):
+        if not needed.isdisjoint(writes(node)):
+            needed.update(reads(node))
+            found.append(node)
+    return found[::-1]

@@ -1,0 +1,77 @@
+"""What gets validated: a model with its inputs, be it the user's or some nodes cut out of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxgpu.ir import dtypes
+from onnxgpu.loader import Graph, Model, Node, ValueInfo
+from onnxgpu.validation.kinds import reads, writes
+from onnxgpu.validation.protos import model_proto
+from onnxgpu.validation.reference import Evaluation
+
+Reference = Callable[[onnx.ModelProto, Mapping[str, Any]], Evaluation]
+
+
+class Subject:
+    """The device runs `model` and the reference `proto`. For a whole model, that is the file itself."""
+
+    def __init__(
+        self, model: Model, feeds: Mapping[str, Any], read_proto: Callable[[], onnx.ModelProto] | None = None
+    ) -> None:
+        self.model, self.feeds, self._read_proto = model, dict(feeds), read_proto
+        self._evaluations: dict[Reference, Evaluation] = {}
+
+    @cached_property
+    def proto(self) -> onnx.ModelProto:
+        return self._read_proto() if self._read_proto else model_proto(self.model.graph)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(dict.fromkeys(info.name for info in self.model.graph.outputs))
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """Without the defaults that a feed replaces."""
+        return {name: array for name, array in self.model.graph.constants.items() if name not in self.feeds}
+
+    def evaluated(self, reference: Reference) -> Evaluation:
+        if reference not in self._evaluations:
+            self._evaluations[reference] = reference(self.proto, self.feeds)
+        return self._evaluations[reference]
+
+
+def excerpt(
+    nodes: Sequence[Node], outputs: Iterable[str], values: Mapping[str, Any], constants: Mapping[str, Any]
+) -> Subject:
+    """Whatever the nodes read and do not compute comes from `constants` as a weight, or from `values` as an input."""
+    outputs = list(dict.fromkeys(outputs))
+    computed = {name for node in nodes for name in writes(node)}
+    needed = dict.fromkeys([*(name for node in nodes for name in reads(node)), *outputs])
+    weights = {name: constants[name] for name in needed if name not in computed and name in constants}
+    feeds = {name: values[name] for name in needed if name not in computed and name not in constants}
+    graph = Graph(
+        "excerpt",
+        tuple(declaration(name, value) for name, value in feeds.items()),
+        tuple(ValueInfo(name, None, None, "") for name in outputs),
+        tuple(nodes),
+        weights,
+    )
+    return Subject(Model(graph, {node.domain: node.opset for node in nodes}), feeds)
+
+
+def declaration(name: str, value: Any) -> ValueInfo:
+    if isinstance(value, np.ndarray):
+        dtype = dtypes.from_numpy(value.dtype)
+        return ValueInfo(name, dtype, value.shape, f"tensor({dtype.name})")
+    if isinstance(value, list) and value:
+        item = declaration(name, value[0])
+        return ValueInfo(name, item.dtype, None, f"seq({item.type})")
+    return ValueInfo(name, None, None, "")
+
+
+def is_numeric_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and dtypes.from_numpy(value.dtype) is not dtypes.STRING

@@ -1,0 +1,66 @@
+"""Faults planted in the real compiler, and models to plant them in."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxgpu.ops.context import tracer
+from onnxgpu.ops.registry import LOWERINGS
+from onnxgpu.plan.data import Segment
+from tests.graphs import model_of, node, random
+
+WIDTH = 16
+
+
+def layers(depth=3, dtype=np.float32, gain=1.0, tail=(), outputs="y"):
+    """Gemm, Tanh and a residual Add, named gemm0, tanh0, add0 and so on. All layers share their kernels."""
+    nodes, weights, x = [], {}, "x"
+    for i in range(depth):
+        weights[f"w{i}"] = random(WIDTH, WIDTH, seed=i, scale=gain / WIDTH**0.5, dtype=dtype)
+        weights[f"b{i}"] = random(WIDTH, seed=i, scale=0.1, dtype=dtype)
+        y = "y" if i == depth - 1 else f"x{i}"
+        nodes += [
+            node("Gemm", f"{x} w{i} b{i}", f"g{i}", name=f"gemm{i}"),
+            node("Tanh", f"g{i}", f"t{i}", name=f"tanh{i}"),
+            node("Add", f"t{i} {x}", y, name=f"add{i}"),
+        ]
+        x = y
+    feeds = {"x": random(WIDTH, WIDTH, dtype=dtype, seed=99)}
+    return model_of([*nodes, *tail], feeds, weights, outputs), feeds
+
+
+def plant_in_kernels(monkeypatch, *nodes):
+    """Every kernel that computes all these nodes takes the arc tangent for the hyperbolic one."""
+    construct = Segment.__init__
+
+    def with_fault(segment, *arguments, **fields):
+        construct(segment, *arguments, **fields)
+        for launch in segment.launches:
+            if set(nodes) <= set(launch.nodes):
+                assert "tanh" in launch.kernel.source
+                launch.kernel = replace(launch.kernel, source=launch.kernel.source.replace("tanh", "atan"))
+
+    monkeypatch.setattr(Segment, "__init__", with_fault)
+
+
+def plant_in_operator(monkeypatch, op_type, wrong, name=None):
+    """`wrong(right lowering, *inputs, **attributes)` lowers the node of that name, or else all of that type."""
+
+    def around(right):
+        def lowering(*inputs, **attributes):
+            if name in (None, tracer().node.name):
+                return wrong(right, *inputs, **attributes)
+            return right(*inputs, **attributes)
+
+        return lowering
+
+    versions = LOWERINGS["", op_type]
+    monkeypatch.setitem(LOWERINGS, ("", op_type), {since: around(right) for since, right in versions.items()})
+
+
+def without_bias(gemm, a, b, c):
+    return gemm(a, b)
+
+
+def with_swapped_axes(gemm, a, b, c):
+    return gemm(a, b, c, transB=1)
