@@ -1,7 +1,7 @@
 // Hopper's barriers, clusters, tensor copies (TMA) and warpgroup products (wgmma), one function an instruction.
 // Shared memory is addressed by 32-bit offsets.
 #pragma once
-#include "scalar.cuh"
+#include "fragments.cuh"
 
 struct alignas(64) TensorMap { uint64 words[16]; };
 

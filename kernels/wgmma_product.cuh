@@ -6,7 +6,6 @@
 //   PAIRED      two blocks of a cluster take neighbouring rows, and each copies half of the weights to both
 //
 // The generated part supplies those, wgmma(), copy_a(), copy_b(), prefetch_b(), the epilogue and the sizes.
-// Packed weights have their columns permuted so that each thread's sums are LANES adjacent columns of the result.
 #pragma once
 
 constexpr int CLUSTER = PAIRED ? 2 : SPLIT, CONSUMERS = 128 * GROUPS;
@@ -132,11 +131,6 @@ DEVICE int row_of(int thread, int own_row) {
 
 DEVICE int vector_of(int thread, int band) { return 4 * band + thread % 4; }
 
-DEVICE void take_vector(float (&vector)[LANES], const Sums& sums, int own_row, int band) {
-#pragma unroll
-  for (int i = 0; i < LANES; ++i) vector[i] = sums[own_row / 2][band * 2 * LANES + i / 2 * 4 + own_row % 2 * 2 + i % 2];
-}
-
 // What the epilogue reads is fetched AHEAD bands before its use, the first of it before the products.
 DEVICE void compute_tile(const Arguments& p, const Sizes& s, const Pipeline& pipe, const Tile& tile, int group, int round) {
   ColumnValues columns[AHEAD];
@@ -162,7 +156,7 @@ DEVICE void compute_tile(const Arguments& p, const Sizes& s, const Pipeline& pip
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
       float values[LANES];
-      take_vector(values, sums, r, band);
+      take_vector<B_IS_PACKED>(values, sums[r / 2], r % 2, band);
       if (has_band(band) && has_row(r))
         finish(p, s, tile.batch, row(r), vector(band), values, columns[band % AHEAD], elements[band % AHEAD][r]);
     }
@@ -199,7 +193,7 @@ DEVICE void compute_shared_tile(const Arguments& p, const Sizes& s, const Pipeli
     const uint32 number = piece * CONSUMERS + threadIdx.x, owner = number / OWNED_VECTORS;
     const uint32 to = in_peer(pipe.partials() + rank * (LANES / 4) * PLANE_BYTES + number % OWNED_VECTORS * 16, owner);
     float values[LANES];
-    take_vector(values, sums, piece % OWN_ROWS, piece / OWN_ROWS);
+    take_vector<B_IS_PACKED>(values, sums[piece % OWN_ROWS / 2], piece % 2, piece / OWN_ROWS);
 #pragma unroll
     for (int plane = 0; plane < LANES / 4; ++plane)
       send_to_peer(to + plane * PLANE_BYTES, in_peer(pipe.partials_arrived(), owner), values + 4 * plane);

@@ -32,3 +32,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def device(request):
     return request.config.getoption("--device")
+
+
+@pytest.fixture
+def tensor_cores(device, monkeypatch):
+    """Makes the host device take the mma.sync kernels, whose instructions it emulates slowly."""
+    if device == "host":
+        monkeypatch.setattr("onnxgpu.plan.options.Target.best_tier", "mma")

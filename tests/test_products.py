@@ -1,20 +1,30 @@
-"""Matrix products and convolutions on every tier. On the host device, all of them run the portable kernel."""
+"""Matrix products and convolutions on every tier. The host device emulates mma.sync, and has no wgmma."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import onnxgpu
-from onnxgpu.codegen import wgmma_tiles
+from onnxgpu.codegen import mma, wgmma_tiles
 from onnxgpu.validation.reference import evaluate
 from tests.graphs import assert_same, check, check_session, model_of, node, random, relative_error
 
 MODES = {"float16": (np.float16, "tf32", 4e-3), "tf32": (np.float32, "tf32", 4e-3), "fp32": (np.float32, "fp32", 3e-5)}
 MODES["bfloat16"] = (ml_dtypes.bfloat16, "tf32", 3e-2)
+ON_A_GPU = [("tf32", None), ("tf32", "mma"), ("bfloat16", None), ("bfloat16", "mma"), ("float16", None)]
 every_mode = pytest.mark.parametrize(
-    "mode", ["float16", "fp32", *(pytest.param(mode, marks=pytest.mark.gpu) for mode in ("tf32", "bfloat16"))]
+    ("mode", "tier"),
+    [("float16", "mma"), ("fp32", None), *(pytest.param(*x, marks=pytest.mark.gpu) for x in ON_A_GPU)],
+    indirect=["tier"],
 )
-every_tier = pytest.mark.parametrize("tier", ["wgmma", pytest.param("mma", marks=pytest.mark.gpu)])
+every_tier = pytest.mark.parametrize("tier", [None, "mma"], indirect=True)
+
+
+@pytest.fixture
+def tier(request):
+    if request.param == "mma":
+        request.getfixturevalue("tensor_cores")
+    return request.param
 
 
 def linear(rows, depth, columns, dtype):
@@ -33,7 +43,6 @@ def convolution(shape, columns, kernel, dtype, free=None, **attributes):
 
 
 @every_mode
-@every_tier
 @pytest.mark.parametrize("sizes", [(130, 200, 72), (1, 96, 1000), (77, 25, 51), (300, 16, 24)], ids=str)
 def test_linear_layer(device, mode, tier, sizes):
     dtype, precision, tolerance = MODES[mode]
@@ -41,7 +50,6 @@ def test_linear_layer(device, mode, tier, sizes):
 
 
 @every_mode
-@every_tier
 @pytest.mark.parametrize(
     ("a", "b", "transposes_b"),
     [((2, 3, 70, 40), (2, 3, 40, 136), False), ((2, 3, 70, 40), (1, 3, 50, 40), True), ((33, 21), (5, 21, 19), False)],
@@ -66,12 +74,13 @@ CONVOLUTIONS = {
     "dilated_1d": ((2, 48, 150), 48, (5,), {"dilations": [6], "pads": [12, 12]}),
     "volume": ((1, 32, 5, 6, 7), 16, (3, 2, 3), {"pads": [1, 0, 1, 1, 1, 0], "strides": [1, 2, 1]}),
     "grouped": ((2, 64, 7, 7), 48, (3, 3), {"group": 2, "pads": [1, 1, 1, 1]}),
+    "patches": ((2, 3, 20, 30), 24, (10, 10), {"strides": [10, 10]}),
+    "long_strides": ((1, 16, 30, 30), 16, (3, 3), {"strides": [9, 9]}),
     "depthwise": ((2, 24, 11, 11), 24, (3, 3), {"group": 24, "pads": [1, 1, 1, 1], "strides": [2, 2]}),
 }
 
 
 @every_mode
-@every_tier
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(device, mode, tier, name):
     (dtype, precision, tolerance), (shape, columns, kernel, attributes) = MODES[mode], CONVOLUTIONS[name]
@@ -98,7 +107,13 @@ def test_every_wgmma_tile(device, monkeypatch, tile):
 
 
 @pytest.mark.gpu
-@every_tier
+@pytest.mark.parametrize("tile", mma.SHAPES, ids=str)
+def test_every_mma_tile(device, monkeypatch, tile):
+    monkeypatch.setattr(mma, "ranked", lambda *_: [tile])
+    check(*linear(300, 584, 200, np.float16), device, tier="mma")
+
+
+@pytest.mark.parametrize("tier", [pytest.param(None, marks=pytest.mark.gpu), "mma"], indirect=True)
 def test_tf32_operands_are_rounded_to_nearest(device, tier):
     """Truncation would make every positive product too small, by about 7e-4 on average."""
     feeds = {"a": np.abs(random(128, 512)), "b": np.abs(random(512, 128))}

@@ -5,11 +5,12 @@ import struct
 from collections.abc import Sequence
 
 from onnxgpu.ir import dtypes
-from onnxgpu.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, DType
+from onnxgpu.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, DType
 from onnxgpu.ir.expr import Expr
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "=="}
-_QUICK = frozenset({"exp", "div"})  # they flush tiny values, which only float16 has no use for
+# Some quick forms lose values near float32's limits, which only float16 has no use for.
+_QUICK = {FLOAT16: ("exp", "div", "tanh", "erf"), BFLOAT16: ("tanh",)}
 
 
 def storage_type(dtype: DType) -> str:
@@ -102,7 +103,7 @@ def operation(x: Expr, args: Sequence[str]) -> str:
             return f"{wrapping}({args[0]}) {_INFIX[x.op]} {wrapping}({args[1]})"
         case op if op in _INFIX:
             return f"{args[0]} {_INFIX[op]} {args[1]}"
-        case op if op in _QUICK and source is FLOAT16:
+        case op if op in _QUICK.get(source, ()):
             return f"quick_{op}({', '.join(args)})"
     return f"op_{x.op}({', '.join(f'Index({arg})' if source is INDEX else arg for arg in args)})"
 

@@ -68,6 +68,14 @@ class Lanes:
         assert access is not None
         return block.load(read, *access)
 
+    def define_fetch(self, text: Block, kind: str, parameters: str, reads: Sequence[Expr]) -> dict[Expr, str]:
+        """Writes `KindValues fetch_kinds(...)`, and gives the reads' names in a variable `kinds` of that type."""
+        fields = " ".join(f"{self.packed_type(read)} item{i};" for i, read in enumerate(reads))
+        text.line(f"struct {kind}Values {{ {fields} }};")
+        with text.nested(f"DEVICE {kind}Values fetch_{kind.lower()}s({parameters})") as body:
+            body.line(f"return {{{', '.join([self.fetch(body, read) for read in reads])}}};")
+        return {read: f"{kind.lower()}s.item{i}" for i, read in enumerate(reads)}
+
     @contextlib.contextmanager
     def loop(self, block: Block, values: Sequence[Expr], is_inside: Expr = TRUE) -> Iterator[Block]:
         """A block for one lane, after all that the lanes share. Lanes where `is_inside` fails do nothing."""

@@ -8,7 +8,6 @@ from onnxgpu.codegen.group import Context, Store, reads_in, steps_by_one
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.product import Epilogue, Problem
 from onnxgpu.codegen.writer import PARAMETERS, KernelWriter
-from onnxgpu.ir import scalar
 from onnxgpu.ir.expr import Expr, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.traverse import masked, substitute
@@ -20,19 +19,13 @@ THREADS, SIDE = 256, 16
 def operand_elements(problem: Problem, a: Expr, b: Expr, column: Expr, k: Expr) -> tuple[Expr, Expr]:
     """The operands' reads at the problem's batch and row, and at a column and depth."""
     (x, weights), window = problem.product.operands, problem.product.window
+    tap, channel = unflatten(k, (problem.taps, problem.channels))
+    position, is_inside = problem.source(tap, channel)
     if window is None:
-        return (
-            substitute(a, x.variables, (*problem.batch_position, problem.row, k)),
-            substitute(b, weights.variables, (*problem.batch_position, k, column)),
-        )
-    *tap, channel = unflatten(k, (*window.kernel, problem.channels))
-    image, *pixel = problem.row_position
-    source = window.source(pixel, tap)
-    is_inside = scalar.all_of(scalar.within(at, size) for at, size in zip(source, x.extents[2:], strict=True))
-    return (
-        masked(substitute(a, x.variables, (image, problem.batch * problem.channels + channel, *source)), is_inside),
-        substitute(b, weights.variables, (problem.batch * problem.columns + column, *tap, channel)),
-    )
+        weight = (*problem.batch_position, channel, column)
+    else:
+        weight = (problem.batch * problem.columns + column, *unflatten(tap, window.kernel), channel)
+    return masked(substitute(a, x.variables, position), is_inside), substitute(b, weights.variables, weight)
 
 
 def _choose_patch(context: Context, problem: Problem, itemsize: int) -> tuple[int, int, int]:
@@ -47,7 +40,8 @@ def _choose_patch(context: Context, problem: Problem, itemsize: int) -> tuple[in
     return 1 if rows <= SIDE else 2, 2, 1
 
 
-def emit(context: Context, problem: Problem, a: Expr, b: Expr, stores: Sequence[Store]) -> Launch:
+def emit(context: Context, problem: Problem, operands: Sequence[Expr], stores: Sequence[Store]) -> Launch:
+    a, b = operands
     sum_type = problem.result.dtype.compute
     patch_rows, lanes, vectors = _choose_patch(context, problem, sum_type.itemsize)
     column, k = variable("n", problem.columns), variable("k", problem.depth)

@@ -9,12 +9,12 @@ from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Context, Store
 from onnxgpu.codegen.lanes import Lanes
 from onnxgpu.codegen.writer import PARAMETERS, KernelWriter
-from onnxgpu.ir import algebra
+from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.dtypes import FLOAT32, DType
 from onnxgpu.ir.expr import TRUE, Expr, index, variable
-from onnxgpu.ir.sizes import unflatten, volume
+from onnxgpu.ir.sizes import current, unflatten, volume
 from onnxgpu.ir.tensor import Index, Primitive, Tensor, Window
-from onnxgpu.ir.traverse import Substitution
+from onnxgpu.ir.traverse import Substitution, loads_in
 
 SUMS = "sums"  # the name of the placeholder for the product's result
 ROW_ALIGNMENT = 16  # bytes, which the tensor-core tiers' copies need
@@ -36,19 +36,24 @@ class Product(Primitive):
 
     def __init__(
         self,
-        a: Tensor,
-        b: Tensor,
+        operands: Sequence[Tensor],
         window: Window | None,
         groups: int,
         tier: str,
         element: DType,
         row_bytes: int = 0,
         packing: Packing | None = None,
+        others: Sequence[Expr] = (),
     ) -> None:
-        super().__init__((a, b))
-        self.operands = (a, b)
+        super().__init__((*operands, *(load.attr for load in loads_in(others))))
+        self.operands, self.others = tuple(operands), tuple(others)  # `others` are further expressions that it needs
         self.window, self.groups, self.tier, self.element = window, groups, tier, element
         self.row_bytes, self.packing = row_bytes, packing  # the depth of one step, in bytes
+        self.is_constant &= not any(x.symbolic for x in others)
+
+    def element_of(self, operand: int) -> DType:
+        """Bytes may be signed on one side and unsigned on the other."""
+        return self.element if self.element.is_float else self.operands[operand].dtype
 
     @property
     def column_axis(self) -> int:
@@ -60,11 +65,20 @@ class Product(Primitive):
             return (self.column_axis,)
         if self.packing is not None or self.window is not None:
             return (-1,)
-        return (-2,) if self.element is FLOAT32 and self.tier != "portable" else (-2, -1)
+        takes_either = self.tier == "portable" or (self.tier == "wgmma" and self.element is not FLOAT32)
+        return (-2, -1) if takes_either else (-2,)
 
     @property
     def alignment(self) -> int:
         return 1 if self.tier == "portable" else ROW_ALIGNMENT
+
+
+def typical(context: Context, extent: Expr) -> int:
+    """A size to choose tiles by. A symbolic one stands for a range, whose ends are guards."""
+    size = context.assumptions.size(extent)
+    if isinstance(size, int):
+        return size
+    return next((limit // 2 for limit in (256, 1024, 4096, 16384) if size <= limit), max(current(size), 32768))
 
 
 class Problem:
@@ -99,6 +113,23 @@ class Problem:
             return (*self.batch_position, self.row, column)
         return (self.row_position[0], self.batch * self.columns + column, *self.row_position[1:])
 
+    def source(self, tap: Expr, channel: Expr) -> tuple[Index, Expr]:
+        """The position in the left operand, and whether that is inside it."""
+        window = self.product.window
+        if window is None:
+            return (*self.batch_position, self.row, channel), TRUE
+        (image, *pixel), sizes = self.row_position, self.product.operands[0].extents[2:]
+        at = window.source(pixel, unflatten(tap, window.kernel))
+        is_inside = scalar.all_of(scalar.within(x, size) for x, size in zip(at, sizes, strict=True))
+        return (image, self.batch * self.channels + channel, *at), is_inside
+
+    @property
+    def lanes(self) -> int:
+        """The columns that a tensor-core thread finishes at once. Two floats already fill a sector between four."""
+        if self.product.packing is not None:
+            return self.product.packing.lanes
+        return 8 if self.product.element.itemsize == 2 and algebra.content(self.columns) % 8 == 0 else 2
+
     def describe(self, context: Context) -> str:
         sizes = (self.batches, self.rows, self.columns, self.depth)
         return "x".join(str(context.guess(x)) for x in sizes).removeprefix("1x")
@@ -130,14 +161,9 @@ class Epilogue:
         writer.define_sizes(batches=problem.batches, rows=problem.rows, columns=problem.columns)
         writer.define_constants(LANES=self.lanes.count)
         text.line(f"using Sum = {cpp.value_type(sum_type)};")
-        fetched = {}
-        for kind, where, reads in ("Column", "", self.column_reads), ("Element", "Index m, ", self.element_reads):
-            fields = " ".join(f"{self.lanes.packed_type(read)} item{i};" for i, read in enumerate(reads))
-            text.line(f"struct {kind}Values {{ {fields} }};")
-            header = f"DEVICE {kind}Values fetch_{kind.lower()}s({PARAMETERS}, Index batch, {where}Index n)"
-            with text.nested(header) as body:
-                body.line(f"return {{{', '.join([self.lanes.fetch(body, read) for read in reads])}}};")
-            fetched.update({read: f"{kind.lower()}s.item{i}" for i, read in enumerate(reads)})
+        where = f"{PARAMETERS}, Index batch"
+        fetched = self.lanes.define_fetch(text, "Column", f"{where}, Index n", self.column_reads)
+        fetched |= self.lanes.define_fetch(text, "Element", f"{where}, Index m, Index n", self.element_reads)
         header = (
             f"DEVICE void finish({PARAMETERS}, Index batch, Index m, Index n, const Sum* sums, "
             "const ColumnValues& columns, const ElementValues& elements)"

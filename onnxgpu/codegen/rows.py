@@ -17,7 +17,7 @@ from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim, current, unflatten, volume
 from onnxgpu.ir.tensor import Combiner, Index
-from onnxgpu.ir.traverse import Substitution
+from onnxgpu.ir.traverse import Substitution, touches_memory, walk
 from onnxgpu.plan.data import Launch
 
 SHORT_ROW = 16  # one thread takes a row this short, whatever its stride
@@ -156,6 +156,9 @@ class _RowKernel:
         body.line(
             f"if ({'!is_live' if shape.parts == 1 else f'Index(blockIdx.x) * {shape.rows_per_block} >= {rows}'}) return;"
         )
+        for x in walk((value for values in passes for value in values), touches_memory):
+            if x.variables <= {self.row}:  # such as an embedding's checked index: once a row, not once an element
+                body.value(x)
         self.cache(body, [read for read in reads if read not in early])
 
     def reduce(self, body: Block, number: int, values: Sequence[Expr], results: Sequence[Expr]) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from onnxgpu.codegen import wgmma_tiles
 from onnxgpu.codegen.group import Context, Store, StridedView, as_strided, reads_in
 from onnxgpu.codegen.pointwise import blocks_for
-from onnxgpu.codegen.product import ROW_ALIGNMENT, Epilogue, Problem, Product
+from onnxgpu.codegen.product import ROW_ALIGNMENT, Epilogue, Problem, Product, typical
 from onnxgpu.codegen.wgmma_tiles import Tile, Workload
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from onnxgpu.ir.expr import ONE, ZERO, Expr, index, variable
-from onnxgpu.ir.sizes import Dim, current, unflatten
+from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.tensor import Window
 from onnxgpu.ir.traverse import walk
 from onnxgpu.plan.data import Im2col, Launch, TensorMap
@@ -65,13 +65,6 @@ def can_read(product: Product, operand: int, read: Expr) -> bool:
     )
 
 
-def _bucketed(size: Dim) -> int:
-    """A size to choose tiles by. A symbolic one stands for a range, whose ends are guards."""
-    if isinstance(size, int):
-        return size
-    return next((limit // 2 for limit in (256, 1024, 4096, 16384) if size <= limit), max(current(size), 32768))
-
-
 class _Emitter:
     def __init__(self, context: Context, problem: Problem, a: Expr, b: Expr, stores: Sequence[Store]) -> None:
         self.context, self.problem, self.product = context, problem, problem.product
@@ -80,17 +73,17 @@ class _Emitter:
         assert views[0] is not None and views[1] is not None
         self.a, self.b = views[0], views[1]
         self.step_depth = product.row_bytes // product.element.itemsize
-        self.steps_per_tap = blocks_for(problem.channels, self.step_depth)
+        self.steps_per_tap = algebra.wrap(blocks_for(problem.channels, self.step_depth), positive=True)
         self.steps = problem.taps * self.steps_per_tap
         self.step = variable("step", self.steps)
-        self.epilogue = Epilogue(problem, stores, product.packing.lanes if product.packing else 2)
+        self.epilogue = Epilogue(problem, stores, problem.lanes)
         self.b_is_transposed = not product.packing and _contiguous_axis(product, 1, self.b) == len(self.b.strides) - 1
         self.row_stride = self._row_stride()
         values = [store.value for store in self.epilogue.stores]
         moved = [read.attr for read in reads_in(values) if problem.row in read.variables] + [x.storage for x in stores]
         self.work = Workload(
             context.guess(problem.batches),
-            _bucketed(context.assumptions.size(problem.rows)),
+            typical(context, problem.rows),
             context.guess(problem.columns),
             context.guess(self.steps),
             product.row_bytes,
@@ -218,6 +211,7 @@ class _Emitter:
             AHEAD=max(1, min(ahead, tile.columns // (4 * work.lanes))),
             IS_BATCHED=problem.batches is not ONE,
             B_IS_CONSTANT=self.b.storage.buffer.kind == "constant",
+            B_IS_PACKED=work.is_packed,
             B_IS_TRANSPOSED=self.b_is_transposed,
             ROWS_ARE_WHOLE=algebra.content(problem.rows) % (tile.rows << tile.paired) == 0,
             COLUMNS_ARE_WHOLE=algebra.content(problem.columns) % tile.columns == 0,
@@ -256,8 +250,8 @@ def _call(body: Block, start: str, *coordinates: Expr) -> None:
     body.line(f"{start}, {', '.join([f'int({body.value(x)})' for x in coordinates])});")
 
 
-def emit(context: Context, problem: Problem, a: Expr, b: Expr, stores: Sequence[Store]) -> Launch:
-    emitter = _Emitter(context, problem, a, b, stores)
+def emit(context: Context, problem: Problem, operands: Sequence[Expr], stores: Sequence[Store]) -> Launch:
+    emitter = _Emitter(context, problem, operands[0], operands[1], stores)
     tiles = wgmma_tiles.ranked(emitter.work, context.options.target)
     tiles = [tile for tile in tiles if emitter.has_registers_for(tile)] or [min(tiles, key=lambda x: x.sum_registers)]
     launch = emitter.launch(tiles[0])

@@ -29,10 +29,20 @@ from onnxgpu.ir.tensor import (
 from onnxgpu.ir.traverse import substitute
 
 EAGER_ELEMENTS = 8  # tensors up to this size, as shapes are, get evaluated as they are built
+MOST_COMPARED_ELEMENTS = 1 << 20
+
+
+def _is_one_value(array: NDArray[Any], dtype: DType) -> bool:
+    if not EAGER_ELEMENTS < array.size <= MOST_COMPARED_ELEMENTS or not (dtype.is_integer or dtype is BOOL):
+        return False
+    return bool(array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
 
 
 def constant(array: NDArray[Any]) -> Tensor:
-    tensor = Tensor(array.shape, dtypes.from_numpy(array.dtype), Constant(array))
+    dtype = dtypes.from_numpy(array.dtype)
+    if _is_one_value(array, dtype):  # exporters spell out masks of ones and token types of zeros
+        return full(array.shape, int(array.flat[0]), dtype)
+    tensor = Tensor(array.shape, dtype, Constant(array))
     if 0 < array.size <= EAGER_ELEMENTS and tensor.dtype.kind not in ("complex", "string"):
         tensor.elements = tuple(scalar.const(value, tensor.dtype) for value in array.ravel().tolist())
     return tensor
@@ -63,7 +73,11 @@ def generate(shape: Sequence[Dim], element: Callable[..., Operand]) -> Tensor:
     shape = tuple(map(settled, shape))
     variables = variables_for(shape)
     value = _as_element(element(*variables))
-    tensor = Tensor(shape, value.dtype, Map(value))
+    tensor = Tensor(shape, value.dtype, definition := Map(value))
+    varying = [size if x in value.variables else 1 for size, x in zip(shape, variables, strict=True)]
+    if not definition.is_free and not tensor.is_empty and len(value.variables) < sum(not x.is_const for x in variables):
+        core = generate(varying, lambda *_: value)  # computed once, not for each repeat
+        return Tensor(shape, value.dtype, Map(core[core.variables]))
     if tensor.is_static and 0 < tensor.size <= EAGER_ELEMENTS and value.dtype.kind != "complex":
         if all(source.elements is not None for source in tensor.primitive.inputs):
             elements = [substitute(value, variables, at) for at in positions(shape)]

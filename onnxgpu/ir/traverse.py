@@ -176,7 +176,9 @@ def index_ranges(roots: Iterable[Expr], greatest: Callable[[Expr], int]) -> Iter
                 low, high = algebra.divide_ranges(args[0], args[1])
             elif x.op == "var" or x.op == "checked" or (x.op == "mod" and x.dtype is INDEX):
                 high = args[x.op != "var"][1] - 1
-            elif x.op in ("min", "max", "where") or (x.op == "cast" and x.attr):
+            elif x.op in ("min", "max"):
+                low, high = ((min if x.op == "min" else max)(ends) for ends in zip(*args, strict=True))
+            elif x.op == "where" or (x.op == "cast" and x.attr):
                 low, high = min(arg[0] for arg in args[-2:]), max(arg[1] for arg in args[-2:])
             elif x.op == "cast" and x.is_uniform:  # a size that was worked out in floating point
                 low, high = -greatest(x), greatest(x)

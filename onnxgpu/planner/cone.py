@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from onnxgpu.ir.tensor import Constant, Input, Map, Primitive, Tensor
 
@@ -12,6 +13,7 @@ class Cone:
         self.roots = roots
         self._in_memory = in_memory
         self._replaced: dict[Tensor, Primitive] = {}
+        self._origins: dict[Tensor, Sequence[str | None]] = {}
 
     def definition(self, tensor: Tensor) -> Primitive:
         return self._replaced.get(tensor, tensor.primitive)
@@ -19,23 +21,36 @@ class Cone:
     def is_given(self, tensor: Tensor) -> bool:
         return tensor.is_empty or isinstance(tensor.primitive, Input | Constant) or tensor in self._in_memory
 
-    def redefine(self, tensor: Tensor, equal: Tensor) -> None:
-        """From now on the tensor is a copy of `equal`, whose new ancestors take over its origin."""
+    def origins(self, tensor: Tensor) -> Sequence[str | None]:
+        """The ONNX nodes whose work goes into the tensor's definition."""
+        return self._origins.get(tensor, (tensor.origin,))
+
+    def redefine(self, tensor: Tensor, equal: Tensor, absorbed: Iterable[Tensor] = ()) -> None:
+        """From now on the tensor is a copy of `equal`, whose new ancestors do its work and that of `absorbed`."""
         copy = Map(equal[equal.variables])
         copy.outputs.append(tensor)
-        self._replaced[tensor] = copy
+        sources = sorted({tensor, *absorbed}, key=lambda x: x.serial or 0, reverse=True)
+        origins = [name for source in sources for name in self.origins(source)]
+        self._replaced[tensor], self._origins[tensor] = copy, ()
         pending = list(copy.inputs)
         while pending:
             source = pending.pop()
-            if source.origin is None and source.serial is None:
-                source.origin = tensor.origin
+            if source.serial is None and source not in self._origins:
+                source.origin, self._origins[source] = tensor.origin, origins
                 pending.extend(source.primitive.inputs)
 
-    def primitives(self, start: Iterable[Tensor] | None = None) -> list[Primitive]:
+    def consumers(self) -> Mapping[Tensor, Sequence[Primitive]]:
+        users: defaultdict[Tensor, list[Primitive]] = defaultdict(list)
+        for primitive in self.primitives():
+            for source in primitive.inputs:
+                users[source].append(primitive)
+        return users
+
+    def primitives(self) -> list[Primitive]:
         """In an order that can run: depth first, taking inputs in the order the model made them."""
         order: list[Primitive] = []
         seen: set[Primitive] = set()
-        stack = [(tensor, False) for tensor in reversed(list(self.roots if start is None else start))]
+        stack = [(tensor, False) for tensor in reversed(self.roots)]
         while stack:
             tensor, expanded = stack.pop()
             primitive = self.definition(tensor)

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from onnxgpu.codegen import pointwise, portable, rows, scan, scatter, wgmma
+from onnxgpu.codegen import attention, mma, pointwise, portable, rows, scan, scatter, wgmma
 from onnxgpu.codegen.custom import CustomCall
 from onnxgpu.codegen.group import Context, Reduction, Storage, Store
 from onnxgpu.codegen.product import Problem, Product
@@ -24,6 +24,8 @@ from onnxgpu.planner.fuse import Group, fuse
 from onnxgpu.planner.inline import Stage, stages_of
 from onnxgpu.planner.layout import DENSE, Layouts, strides_of
 from onnxgpu.planner.rewrite import rewrite
+
+_TIERS = {"portable": portable.emit, "mma": mma.emit, "wgmma": wgmma.emit}
 
 
 @dataclass(frozen=True)
@@ -171,14 +173,16 @@ class _Emitter:
         launches: list[Launch] = []
         operands = list(map(self.resolve, stage.expressions))
         for i, tensor in enumerate(product.operands):
-            if product.tier != "portable" and not wgmma.can_read(product, i, operands[i]):
+            if product.tier != "portable" and not (wgmma if product.tier == "wgmma" else mma).can_read(
+                product, i, operands[i]
+            ):
                 self.result.remarks.append(f"{stage.result.origin}: an operand is copied, as its strides do not suit")
                 layout = Layout(product.contiguous_axes(i)[-1], product.alignment)
-                storage = self._copy(tensor, operands[i], layout, product.element, group, launches)
+                storage = self._copy(tensor, operands[i], layout, product.element_of(i), group, launches)
                 operands[i] = storage.read(tensor.variables, tensor.dtype)
         stores = list(self._stores(group, [group.rows[product.column_axis]]).values())
-        family = portable if product.tier == "portable" else wgmma
-        return [*launches, family.emit(self.context, Problem(product, stage.result), operands[0], operands[1], stores)]
+        emit = attention.emit if isinstance(product, attention.Attention) else _TIERS[product.tier]
+        return [*launches, emit(self.context, Problem(product, stage.result), operands, stores)]
 
 
 def _name_constants(launches: Sequence[Launch]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 
+from onnxgpu.codegen.attention import Attention
 from onnxgpu.codegen.product import Product
 from onnxgpu.ir.expr import TRUE, Expr
 from onnxgpu.ir.sizes import Assumptions, current, same, volume
@@ -51,7 +52,8 @@ def _own_expressions(primitive: Primitive) -> tuple[Expr, ...]:
     if isinstance(primitive, Computed):
         return primitive.expressions
     assert isinstance(primitive, Product | Custom)
-    return tuple(x.plain_load(x.variables) for x in primitive.operands)
+    others = primitive.others if isinstance(primitive, Product) else ()
+    return (*(x.plain_load(x.variables) for x in primitive.operands), *others)
 
 
 class _Inliner:
@@ -59,7 +61,7 @@ class _Inliner:
         self.cone, self.assumptions = cone, assumptions
         self.order = cone.primitives()
         self.roots = set(cone.roots)
-        self.consumers = Counter(source for primitive in self.order for source in primitive.inputs)
+        self.consumers = cone.consumers()
         self.uses: defaultdict[Tensor, _Uses] = defaultdict(dict)
         self.stages: dict[Primitive, Stage] = {}
 
@@ -70,13 +72,14 @@ class _Inliner:
             uses = self.uses.pop(result, {})
             if not (isinstance(primitive, Map) and self._should_inline(result, primitive, uses)):
                 stage = self.stages[primitive] = Stage(primitive)
-                use = _Use(self._evaluations(primitive), 0, isinstance(primitive, Product | Custom))
-                uses = {(stage, result.variables): use}
+                uses = {(stage, result.variables): _Use(self._evaluations(primitive), 0)}
             expressions = _own_expressions(primitive)
-            loads = primitive.loads if isinstance(primitive, Computed) else expressions
+            loads = primitive.loads if isinstance(primitive, Computed) else loads_in(expressions)
+            operands = expressions[: len(primitive.operands)] if isinstance(primitive, Product | Custom) else ()
             depth = max((x.depth for x in expressions), default=0)
             for (stage, position), use in uses.items():
-                stage.origins[result.origin] = None
+                if not (isinstance(primitive, Map) and primitive.is_free and primitive is not stage.primitive):
+                    stage.origins.update(dict.fromkeys(self.cone.origins(result)))
                 stage.load_count += len(loads) - (primitive is not stage.primitive)
                 place = Substitution(zip(result.variables, position, strict=True))
                 for load in loads:
@@ -86,14 +89,16 @@ class _Inliner:
                         key = (stage, place.all(load.args[1:]))
                         known = self.uses[load.attr].get(key, use)
                         deepest = max(use.depth + max(1, depth - load.depth), known.depth)
-                        self.uses[load.attr][key] = _Use(count, deepest, use.is_operand)
+                        self.uses[load.attr][key] = _Use(
+                            count, deepest, known.is_operand or use.is_operand or load in operands
+                        )
 
     def _evaluations(self, primitive: Primitive) -> int:
         size = current(primitive.outputs[0].size)
         if isinstance(primitive, Reduce | Scatter):
             points = self.assumptions.evaluate.integer(volume(x.extent for x in primitive.over))
             return size * points if isinstance(primitive, Reduce) else points
-        return size
+        return size if not isinstance(primitive, Attention) else current(primitive.score_count)
 
     def _should_inline(self, tensor: Tensor, definition: Map, uses: _Uses) -> bool:
         if definition.is_kept or tensor in self.roots:
@@ -116,10 +121,13 @@ class _Inliner:
     def _replaces_its_base(self, view: Tensor, definition: Map) -> bool:
         """A view that is the only use of a computed tensor is stored instead of it, in the shape its reader wants."""
         base = definition.value.attr
-        if self.cone.is_given(base) or base in self.roots or self.consumers[base] > 1 or not same(base.size, view.size):
+        is_shared = self.cone.is_given(base) or base in self.roots or len(self.consumers[base]) > 1
+        if is_shared or not same(base.size, view.size):
             return False
         source = self.cone.definition(base)
-        return isinstance(source, Product | Reduce) or (isinstance(source, Map) and not source.is_kept)
+        if isinstance(source, Map):
+            return not source.is_kept and (not source.is_view or self._replaces_its_base(base, source))
+        return isinstance(source, Product | Reduce)
 
     def build(self) -> list[Stage]:
         inlined: dict[Tensor, Expr] = {}

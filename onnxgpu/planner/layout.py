@@ -46,7 +46,7 @@ class Layouts:
             product = group.anchor.primitive if group.anchor else None
             if isinstance(product, Product):
                 assert group.anchor is not None
-                for operand, load in enumerate(group.anchor.expressions):
+                for operand, load in enumerate(group.anchor.expressions[: len(product.operands)]):
                     self._note_operand(product, operand, load)
             if options.precision == "fp16" and not group.is_constant:
                 if isinstance(product, Product) or not self._halved.isdisjoint(group.inputs):

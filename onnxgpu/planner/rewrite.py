@@ -12,7 +12,9 @@ from onnxgpu.ir.tensor import Combiner, Conv, Index, MatMul, Primitive, Reduce, 
 from onnxgpu.ir.traverse import Substitution, masked
 from onnxgpu.plan.options import Options
 from onnxgpu.planner import tiers
+from onnxgpu.planner.attention import fuse_attention
 from onnxgpu.planner.cone import Cone
+from onnxgpu.planner.projections import merge_projections
 
 LONG_REDUCTION = 1 << 16
 REDUCTION_CHUNK = 8192
@@ -20,6 +22,9 @@ SCAN_CHUNK = 2048
 
 
 def rewrite(cone: Cone, options: Options, assumptions: Assumptions, remarks: list[str]) -> None:
+    if options.allows("fusion") and options.tier != "portable":
+        fuse_attention(cone, options, remarks)
+        merge_projections(cone)
     done: set[Primitive] = set()
     changed = True
     while changed:

@@ -8,24 +8,27 @@ from collections.abc import Callable
 from onnxgpu.codegen import wgmma
 from onnxgpu.codegen.product import ROW_ALIGNMENT, Packing, Product
 from onnxgpu.ir.build import generate, stored
-from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.products import expand_conv, expand_matmul
-from onnxgpu.ir.sizes import Dim, current, round_up, unflatten
+from onnxgpu.ir.products import expand_conv, expand_matmul, matmul
+from onnxgpu.ir.sizes import Dim, product, round_up, unflatten
 from onnxgpu.ir.tensor import Conv, Layout, MatMul, Tensor, Window
-from onnxgpu.ir.views import move_axis, narrow, padded_load
+from onnxgpu.ir.views import move_axis, narrow, padded_load, reshape
 from onnxgpu.plan.options import Options
 
 FEW = 8  # with fewer columns or less depth, a tile would be mostly padding, and a reduction is quicker
 MOST_ROWS = 2**31 - 1024  # tensor maps take 32-bit coordinates
 
 
-def _tensor_core_element(operand: Tensor, result: Tensor, options: Options) -> DType | None:
-    if options.tier != "wgmma" or result.dtype.compute is not FLOAT32:
+def tensor_core_element(operand: Tensor, result: Tensor, options: Options) -> DType | None:
+    """The type in which tensor cores would take the operand, if they can."""
+    if options.tier == "portable":
         return None
-    if operand.dtype is FLOAT32:
+    if operand.dtype is FLOAT32 and result.dtype is FLOAT32:
         return {"tf32": FLOAT32, "fp16": FLOAT16, "fp32": None}[options.precision]
-    return operand.dtype if operand.dtype in (FLOAT16, BFLOAT16) else None
+    if operand.dtype in (INT8, UINT8):
+        return operand.dtype if result.dtype is INT32 else None
+    return operand.dtype if operand.dtype in (FLOAT16, BFLOAT16) and result.dtype.compute is FLOAT32 else None
 
 
 def _portable_element(operand: Tensor, options: Options) -> DType:
@@ -63,32 +66,36 @@ def _packed(
         group, tap, part = unflatten(step, (groups, taps, packing.steps_per_tap))
         pair, thread, half = unflatten(place % band, (packing.lanes // 2, 4, 2))
         column, channel = place // band * band + thread * packing.lanes + pair * 2 + half, part * depth + k
-        return weight(group, column, tap, channel, (column < columns) & (channel < channels)).narrow(element)
+        return weight(group, column, tap, channel, (column < columns) & (channel < channels))
 
     shape = (groups * taps * packing.steps_per_tap, round_up(columns, band), depth)
-    return stored(generate(shape, value), Layout()), row_bytes, packing
+    return stored(_as_element(generate(shape, value), element), Layout()), row_bytes, packing
+
+
+def _tier(result: Tensor, element: DType, obstacle: str | None, options: Options, remarks: list[str]) -> str:
+    """`obstacle` is what would keep a tensor map from describing the operands."""
+    if options.tier == "wgmma" and element.is_float and obstacle:
+        remarks.append(f"{result.origin}: mma.sync instead of wgmma, as {obstacle}")
+    return options.tier if element.is_float and not obstacle else "mma"
 
 
 def for_matmul(primitive: MatMul, options: Options, remarks: list[str]) -> Tensor:
     result, a, b = primitive.outputs[0], primitive.a, primitive.b
     (rows, columns), depth = result.shape[-2:], a.shape[-1]
-    element = _tensor_core_element(a, result, options)
-    if element is not None and (current(rows) > MOST_ROWS or result.rank > 5):
-        remarks.append(f"{result.origin}: no tensor cores, as it has too many rows or batch axes for a tensor map")
-        element = None
+    element = tensor_core_element(a, result, options) if b.dtype.itemsize == a.dtype.itemsize else None
     is_weight = b.is_constant and b.rank == 2
     if _is_few(depth) or _is_few(columns) or (_is_few(rows) and not (element and is_weight)):
         return expand_matmul(result, a, b)
     if element is None:
-        product = Product(a, b, None, 1, "portable", _portable_element(a, options))
-    elif is_weight:
-        packed, row_bytes, packing = _packed(
-            lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, int(columns), int(depth), element, result.dtype
-        )
-        product = Product(a, packed, None, 1, options.tier, element, row_bytes, packing)
-    else:
-        product = Product(a, b, None, 1, options.tier, element, 128)
-    return Tensor(result.shape, result.dtype, product)
+        return Tensor(result.shape, result.dtype, Product((a, b), None, 1, "portable", _portable_element(a, options)))
+    is_too_large = rows > MOST_ROWS or result.rank > 5
+    tier = _tier(result, element, "it has too many rows or batch axes" if is_too_large else None, options, remarks)
+    if not is_weight:
+        return Tensor(result.shape, result.dtype, Product((a, b), None, 1, tier, element, 128))
+    packed, row_bytes, packing = _packed(
+        lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, int(columns), int(depth), element, result.dtype
+    )
+    return Tensor(result.shape, result.dtype, Product((a, packed), None, 1, tier, element, row_bytes, packing))
 
 
 def for_conv(primitive: Conv, options: Options, remarks: list[str]) -> Tensor:
@@ -100,38 +107,50 @@ def for_conv(primitive: Conv, options: Options, remarks: list[str]) -> Tensor:
             weights = stored(weights, Layout(0))
         return expand_conv(result, x, weights, window, groups)
 
-    element = _tensor_core_element(x, result, options)
-    if element is not None:
-        if weights.is_constant and groups == 1 and channels * element.itemsize < 32 and window.kernel[-1] > 1:
-            return _with_taps_as_channels(primitive, element)
-        if (obstacle := _obstacle(primitive, element)) is None:
+    element = tensor_core_element(x, result, options) if weights.dtype.itemsize == x.dtype.itemsize else None
+    if element is not None and groups > 1 and channels * element.itemsize % ROW_ALIGNMENT != 0:
+        remarks.append(f"{result.origin}: no tensor cores, as its groups do not start on 16-byte boundaries")
+        element = None
+    if element is None:
+        element = _portable_element(x, options)
+        weights = move_axis(weights, 1, -1)
+        if weights.is_constant:
+            weights = stored(_as_element(weights, element), Layout())
+        return Tensor(result.shape, result.dtype, Product((x, weights), window, groups, "portable", element))
 
-            def weight(group: Expr, column: Expr, tap: Expr, channel: Expr, mask: Expr) -> Expr:
-                return weights.load((group * columns + column, channel, *unflatten(tap, window.kernel)), mask)
+    if groups == 1 and channels * element.itemsize < 32 and window.kernel[-1] > 1:
+        is_patchwise = all(size <= stride for size, stride in zip(window.kernel, window.strides, strict=True))
+        return _as_patch_product(primitive) if is_patchwise else _with_taps_as_channels(primitive, element)
 
-            packed, row_bytes, packing = _packed(
-                weight, groups, taps, int(columns), int(channels), element, result.dtype
-            )
-            product = Product(x, packed, window, groups, options.tier, element, row_bytes, packing)
-            return Tensor(result.shape, result.dtype, product)
-        remarks.append(f"{result.origin}: no tensor cores, as {obstacle}")
+    def weight(group: Expr, column: Expr, tap: Expr, channel: Expr, mask: Expr) -> Expr:
+        return weights.load((group * columns + column, channel, *unflatten(tap, window.kernel)), mask)
 
-    element = _portable_element(x, options)
-    weights = move_axis(weights, 1, -1)
-    if weights.is_constant:
-        weights = stored(narrow(weights, element), Layout())
-    return Tensor(result.shape, result.dtype, Product(x, weights, window, groups, "portable", element))
+    packed, row_bytes, packing = _packed(weight, groups, taps, int(columns), int(channels), element, result.dtype)
+    obstacle = None
+    if options.tier == "wgmma":
+        if not wgmma.supports_window(window) or result.shape[0] * product(result.shape[2:]) > MOST_ROWS:
+            obstacle = "its strides, pads or sizes are too large"
+        elif groups > 1 and channels * element.itemsize % row_bytes != 0:
+            obstacle = "its groups do not fill whole steps of channels"
+    tier = _tier(result, element, obstacle, options, remarks)
+    return Tensor(result.shape, result.dtype, Product((x, packed), window, groups, tier, element, row_bytes, packing))
 
 
-def _obstacle(primitive: Conv, element: DType) -> str | None:
-    result, channels = primitive.outputs[0], primitive.weights.shape[1]
-    if not primitive.weights.is_constant:
-        return "its weights are not constant"
-    if not wgmma.supports_window(primitive.window) or current(result.size) // current(result.shape[1]) > MOST_ROWS:
-        return "a tensor map cannot describe its window"
-    if primitive.groups > 1 and channels * element.itemsize % _row_bytes(channels, element):
-        return "its groups do not fill whole steps of channels"
-    return None
+def _as_element(x: Tensor, element: DType) -> Tensor:
+    return narrow(x, element) if element.is_float else x
+
+
+def _as_patch_product(primitive: Conv) -> Tensor:
+    """Windows that do not overlap, as in a vision transformer, are the rows of a plain product."""
+    result, x, weights, window = primitive.outputs[0], primitive.x, primitive.weights, primitive.window
+    depth = product(weights.shape[1:])
+
+    def element(image: Expr, *at: Expr) -> Expr:
+        channel, *tap = unflatten(at[-1], weights.shape[1:])
+        return padded_load(x, (image, channel, *window.source(at[:-1], tap)))
+
+    patches = generate((x.shape[0], *result.shape[2:], depth), element)
+    return move_axis(matmul(patches, move_axis(reshape(weights, (weights.shape[0], depth)), 0, 1), result.dtype), -1, 1)
 
 
 def _with_taps_as_channels(primitive: Conv, element: DType) -> Tensor:
@@ -152,16 +171,16 @@ def _with_taps_as_channels(primitive: Conv, element: DType) -> Tensor:
     def source(image: Expr, *at: Expr) -> Expr:
         offset = at[-1] % step if dilation > 1 else at[-1]
         pixel = offset // pitch * dilation + (at[-1] // step * stride if dilation > 1 else 0)
-        return padded_load(x, (image, offset % pitch, *at[:-1], pixel - window.pads_before[-1])).narrow(element)
+        return padded_load(x, (image, offset % pitch, *at[:-1], pixel - window.pads_before[-1]))
 
-    rows = stored(generate((x.shape[0], *x.shape[2:-1], length), source), Layout())
+    rows = stored(_as_element(generate((x.shape[0], *x.shape[2:-1], length), source), element), Layout())
     runs = generate(
         (x.shape[0], run, *x.shape[2:-1], result.shape[-1]),
         lambda image, channel, *at: rows[(image, *at[:-1], at[-1] * step + channel)],
     )
     merged = generate(
         (weights.shape[0], run, *window.kernel[:-1], 1),
-        lambda out, c, *tap: padded_load(weights, (out, c % pitch, *tap[:-1], c // pitch)).narrow(element),
+        lambda out, c, *tap: padded_load(weights, (out, c % pitch, *tap[:-1], c // pitch)),
     )
     rest = Window(
         (*window.kernel[:-1], 1),
@@ -170,4 +189,4 @@ def _with_taps_as_channels(primitive: Conv, element: DType) -> Tensor:
         (*window.pads_before[:-1], 0),
         (*window.pads_after[:-1], 0),
     )
-    return Tensor(result.shape, result.dtype, Conv(runs, merged, rest, 1))
+    return Tensor(result.shape, result.dtype, Conv(runs, _as_element(merged, element), rest, 1))

@@ -1,0 +1,78 @@
+// Asynchronous copies, ldmatrix and mma.sync (sm_80 and later). A product always consumes 32 bytes of depth.
+#pragma once
+#include "fragments.cuh"
+
+struct Chunk {  // up to 16 bytes of an operand; the rest reads as zero
+  const void* address;
+  int bytes;
+};
+
+#ifdef __CUDACC_RTC__
+
+using SharedAddress = uint32;
+
+template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
+  extern __shared__ __align__(128) uint8 memory[];
+  return uint32(__cvta_generic_to_shared(memory));
+}
+
+DEVICE void copy_chunk(SharedAddress to, Chunk from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from.address), "r"(from.bytes) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+DEVICE uint32 load_word(SharedAddress from) {
+  uint32 word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from));
+  return word;
+}
+
+// Four matrices of 8 rows by 16 bytes. Each lane names one row.
+template <bool TRANSPOSED = false> DEVICE void load_matrices(uint32 (&m)[4], SharedAddress row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row));
+}
+
+DEVICE uint32 to_tf32(uint32 word) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
+  return word;
+}
+
+// sums[16 x 8] += a[16 x depth] * b[depth x 8]
+template <class A, class B, class Sum> DEVICE void mma(Sum* d, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+#define MMA(shape, types, sum)                                                                                      \
+  asm("mma.sync.aligned." shape ".row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<A, float16>) MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+  else if constexpr (is_same<A, bfloat16>) MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+  else if constexpr (is_same<A, float>) MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
+  else if constexpr (is_signed<A> && is_signed<B>) MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+  else if constexpr (is_signed<A>) MMA("m16n8k32", "s32.s8.u8.s32", "+r");
+  else if constexpr (is_signed<B>) MMA("m16n8k32", "s32.u8.s8.s32", "+r");
+  else MMA("m16n8k32", "s32.u8.u8.s32", "+r");
+}
+
+#else
+#include "mma_emulation.h"
+#endif
+
+// An operand's fragments, rounded to nearest if they are TF32: the tensor cores alone would truncate.
+template <class Element> DEVICE void load_operand(uint32 (&m)[4], SharedAddress row) {
+  load_matrices(m, row);
+  if constexpr (is_same<Element, float>) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) m[i] = to_tf32(m[i]);
+  }
+}
+
+// The row and the 16-byte chunk that a lane names, for 16 rows of a left operand or 16 columns of a right one.
+DEVICE int left_row() { return threadIdx.x % 16; }
+DEVICE int left_chunk() { return threadIdx.x / 16 % 2; }
+DEVICE int right_row() { return threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8; }
+DEVICE int right_chunk() { return threadIdx.x / 8 % 2; }
