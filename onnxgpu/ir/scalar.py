@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from onnxgpu.ir.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
-from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Number, Operand, index, make
+from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Bound, Expr, Number, Operand, index, make
 from onnxgpu.ir.folding import FLOAT_FUNCTIONS, INTEGER_FUNCTIONS, fold, represent
 
 _COMPARISONS = frozenset({"lt", "le", "eq"})
@@ -60,7 +60,17 @@ def apply(op: str, *operands: Operand) -> Expr:
     simpler = _as_index_arithmetic(op, args) if source is INT64 or source is INT32 else None
     if simpler is None:
         simpler = _identity(op, args)
-    return make(op, result, tuple(args)) if simpler is None else simpler
+    return make(op, result, tuple(args), None, *_range_of(op, args)) if simpler is None else simpler
+
+
+def _range_of(op: str, args: list[Expr]) -> tuple[Bound | None, Bound | None]:
+    """Clamps and bit masks bound an integer, which lets an index that comes from data stay narrow."""
+    if args[0].dtype.is_integer and op in ("min", "max"):
+        pick = min if op == "min" else max
+        return pick(x.low for x in args), pick(x.high for x in args)
+    if args[0].dtype.is_integer and op == "and" and any(x.low >= 0 for x in args):
+        return 0, min(x.high for x in args if x.low >= 0)
+    return None, None
 
 
 def _is_value(x: Expr, value: Number) -> bool:
@@ -193,7 +203,7 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
 def select(position: Expr, choices: Sequence[Expr], first: int = 0) -> Expr:
     """choices[position - first]."""
     if position.is_const:
-        return choices[min(max(position.attr - first, 0), len(choices) - 1)]  # type: ignore[no-any-return]
+        return choices[min(max(int(position.attr) - first, 0), len(choices) - 1)]
     half = len(choices) // 2
     if not half:
         return choices[0]

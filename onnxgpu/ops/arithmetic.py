@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxgpu.errors import ModelError
-from onnxgpu.ir import scalar
-from onnxgpu.ir.dtypes import FLOAT64, INT64
+from onnxgpu.ir import scalar, views
+from onnxgpu.ir.dtypes import FLOAT64, INT64, UINT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.context import only_element
-from onnxgpu.ops.registry import op
+from onnxgpu.ops.signatures import require_choice, typed_op
+
+FAN_IN = 16  # keeps one expression shallow, however many operands a node has
 
 
 def require_one_type(*operands: Tensor) -> None:
@@ -22,9 +24,8 @@ def require_one_type(*operands: Tensor) -> None:
 
 
 def _register(name: str, function: Callable[..., Expr]) -> None:
-    @op(name)
+    @typed_op(name)
     def lowering(*operands: Tensor) -> Tensor:
-        require_one_type(*operands)
         return elementwise(function, *operands)
 
 
@@ -36,18 +37,17 @@ def _in_floats(name: str) -> Callable[[Expr], Expr]:
     return lambda x: scalar.apply(name, x) if x.dtype.is_float else scalar.apply(name, x.cast(FLOAT64)).cast(x.dtype)
 
 
-for _name in "Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Floor Ceil".split():  # noqa: SIM905
+for _name in (
+    *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Floor", "Ceil"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+):
     _register(_name, _in_floats(_name.lower()))
 
-for _name, _function in {
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": _folded("add"),
-    "Sum": _folded("add"),
     "Sub": _folded("sub"),
     "Mul": _folded("mul"),
     "Div": _folded("div"),
-    "Min": _folded("min"),
-    "Max": _folded("max"),
-    "Mean": lambda *xs: _folded("add")(*xs) / len(xs),
     "And": _folded("and"),
     "Or": _folded("or"),
     "Xor": _folded("xor"),
@@ -67,21 +67,45 @@ for _name, _function in {
     "LessOrEqual": Expr.__le__,
     "Greater": Expr.__gt__,
     "GreaterOrEqual": Expr.__ge__,
-}.items():
+}
+for _name, _function in _FUNCTIONS.items():
     _register(_name, _function)
 
 
-@op("Mod")
+def _combined(name: str, operands: Sequence[Tensor]) -> Tensor:
+    """The result is in the compute type, so that a partial sum in memory does not overflow."""
+    if len(operands) > FAN_IN:
+        return _combined(name, [_combined(name, operands[i : i + FAN_IN]) for i in range(0, len(operands), FAN_IN)])
+    return elementwise(lambda *xs: _folded(name)(*map(Expr.widen, xs)), *operands)
+
+
+def _register_variadic(op_type: str, name: str) -> None:
+    @typed_op(op_type)
+    def lowering(*operands: Tensor) -> Tensor:
+        if len(operands) <= FAN_IN:
+            return elementwise(_folded(name), *operands)
+        return views.narrow(_combined(name, operands), operands[0].dtype)
+
+
+_register_variadic("Sum", "add")
+_register_variadic("Min", "min")
+_register_variadic("Max", "max")
+
+
+@typed_op("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return elementwise(lambda total: (total / len(operands)).narrow(operands[0].dtype), _combined("add", operands))
+
+
+@typed_op("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    require_one_type(a, b)
+    require_choice("fmod", fmod, 0, 1)
     return elementwise(_folded("rem" if fmod else "mod"), a, b)
 
 
-@op("BitShift")
+@typed_op("BitShift")
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
-    if direction not in ("LEFT", "RIGHT"):
-        raise ModelError(f"the direction must be LEFT or RIGHT, not {direction!r}")
-    require_one_type(x, amount)
+    require_choice("the direction", direction, "LEFT", "RIGHT")
     return elementwise(_folded(f"shift_{direction.lower()}"), x, amount)
 
 
@@ -89,33 +113,41 @@ def power(base: Expr, exponent: Expr) -> Expr:
     if exponent.is_const and exponent.attr in (1, 2, 3):
         return _folded("mul")(*[base] * int(exponent.attr))
     if base.dtype.is_float:
-        return scalar.apply("pow", base.widen(), exponent.cast(base.dtype.compute)).narrow(base.dtype)
-    common = FLOAT64 if exponent.dtype.is_float else INT64
-    return scalar.apply("pow", base.cast(common), exponent.cast(common)).cast(base.dtype)
+        # float32 would lose the parity of a large integer, and with it the result's sign.
+        is_large = exponent.dtype.is_integer and max(-exponent.low, exponent.high) > 1 << 24
+        working = FLOAT64 if is_large or exponent.dtype is FLOAT64 else base.dtype.compute
+        return scalar.apply("pow", base.widen().cast(working), exponent.cast(working)).narrow(base.dtype)
+    whole = UINT64 if exponent.dtype.kind == "uint" else INT64
+    exact = scalar.apply("pow", base.cast(whole), exponent.cast(whole)).cast(base.dtype)
+    if exponent.dtype.is_integer:
+        return exact
+    real = exponent.cast(FLOAT64)
+    is_whole = exponent.cast(INT64).cast(FLOAT64).eq(real)
+    return scalar.where(is_whole, exact, scalar.apply("pow", base.cast(FLOAT64), real).cast(base.dtype))
 
 
-@op("Pow")
+@typed_op("Pow")
 def pow_(base: Tensor, exponent: Tensor) -> Tensor:
     return elementwise(power, base, exponent)
 
 
-@op("IsInf")
+@typed_op("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return elementwise(lambda v: v.eq(math.inf) & bool(detect_positive) | v.eq(-math.inf) & bool(detect_negative), x)
 
 
-@op("Where")
+@typed_op("Where")
 def where(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
-    require_one_type(if_true, if_false)
     return elementwise(scalar.where, condition, if_true, if_false)
 
 
-@op("Clip")
+@typed_op("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     def clipped(value: Expr) -> Expr:
         for limit, apply in (min, scalar.maximum), (max, scalar.minimum):
             if limit is not None:
-                value = apply(value, only_element(limit).cast(x.dtype) if isinstance(limit, Tensor) else limit)
+                bound = only_element(limit) if isinstance(limit, Tensor) else scalar.const(limit, FLOAT64)
+                value = apply(value, bound.cast(x.dtype))
         return value
 
     return elementwise(clipped, x)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
-from onnxgpu.errors import ModelError, UnsupportedError
-from onnxgpu.ir import dtypes, views
-from onnxgpu.ir.scalar import apply
-from onnxgpu.ir.tensor import Tensor
+from onnxgpu.errors import ModelError
+from onnxgpu.ir import build, views
+from onnxgpu.ir.dtypes import FLOAT64, INT64, DType
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.scalar import apply, where
+from onnxgpu.ir.sizes import product
+from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ir.views import elementwise
-from onnxgpu.ops.context import axis_of, opset
-from onnxgpu.ops.reductions import mean, reduce_axes
-from onnxgpu.ops.registry import op
+from onnxgpu.ops.context import axes_of, axis_of, opset
+from onnxgpu.ops.reductions import mean, position_of, reduce_axes, sum_of_squares
+from onnxgpu.ops.signatures import FLOATS, element_type, require_broadcast, require_choice, require_shape, typed_op
 
 
 def softmax_axes(x: Tensor, axis: int | None) -> list[int]:
@@ -28,35 +32,95 @@ def softmax_over(x: Tensor, axes: Sequence[int]) -> Tensor:
     return elementwise(lambda power, factor: (power.widen() * factor).narrow(x.dtype), powers, scale)
 
 
-@op("Softmax")
+@typed_op("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None) -> Tensor:
     return softmax_over(x, softmax_axes(x, axis))
 
 
+def log_softmax_over(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The result is in x's compute type. The largest terms, each 1, are counted apart, or they would swamp the rest."""
+    largest = reduce_axes("max", x, axes)
+
+    def total(term: Callable[[Expr], Expr]) -> Tensor:
+        return reduce_axes("add", elementwise(lambda v, top: term(v.widen() - top), x, largest), axes)
+
+    ties = total(lambda gap: gap.eq(0).cast(gap.dtype))
+    rest = total(lambda gap: where(gap.eq(0), 0, apply("exp", gap)))
+    logarithm = elementwise(lambda count, others: apply("log1p", count - 1 + others), ties, rest)
+    return elementwise(lambda v, top, log: v.widen() - top - log, x, largest, logarithm)
+
+
+@typed_op("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int | None = None) -> Tensor:
+    return views.narrow(log_softmax_over(x, softmax_axes(x, axis)), x.dtype)
+
+
+@typed_op("Hardmax")
+def hardmax(x: Tensor, *, axis: int | None = None) -> Tensor:
+    axes = softmax_axes(x, axis)
+    first, stop = axes[0], axes[-1] + 1
+    rows = views.reshape(x, (*x.shape[:first], product(x.shape[first:stop]), *x.shape[stop:]))
+    best = position_of("max", rows, first)
+
+    def is_best(*at: Expr) -> Expr:
+        return best[views.broadcast_index(best, at, rows.shape)].eq(at[first].cast(INT64)).cast(x.dtype)
+
+    return views.reshape(build.generate(rows.shape, is_best), x.shape)
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    average = mean(x, axes)
+    return average, mean(elementwise(lambda v, m: (v.widen() - m) * (v.widen() - m), x, average), axes)
+
+
 def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The standardised values, the mean and the inverse deviation, all in x's compute type."""
-    average = mean(x, axes)
-    variance = mean(elementwise(lambda v, m: (v.widen() - m) * (v.widen() - m), x, average), axes)
+    average, variance = _moments(x, axes)
     inverse = elementwise(lambda v: 1 / apply("sqrt", v + epsilon), variance)
     return elementwise(lambda v, m, r: (v.widen() - m) * r, x, average, inverse), average, inverse
 
 
+def divide_by_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """The scaled values and the inverse root mean square, both in x's compute type."""
+    mean_square = mean(elementwise(lambda v: v.widen() * v.widen(), x), axes)
+    inverse = elementwise(lambda v: 1 / apply("sqrt", v + epsilon), mean_square)
+    return elementwise(lambda v, r: v.widen() * r, x, inverse), inverse
+
+
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    require_broadcast(scale, "the scale", x.shape)
+    require_broadcast(shift, "the bias", x.shape)
     x = elementwise(lambda v, factor: v * factor.narrow(v.dtype).widen(), x, views.widen(scale))
     return x if shift is None else elementwise(lambda v, b: v + b.narrow(v.dtype).widen(), x, views.widen(shift))
 
 
-@op("LayerNormalization")
+def _stashed(x: Tensor, stash_type: int) -> tuple[Tensor, DType]:
+    """Statistics are never narrower than float32, so only a request for float64 changes how they are computed."""
+    stash = element_type(stash_type, "stash_type", FLOATS)
+    return views.cast(x, FLOAT64) if stash is FLOAT64 else x, stash
+
+
+@typed_op("LayerNormalization")
 def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    standard, average, inverse = standardize(x, range(axis_of(axis, x.rank), x.rank), epsilon)
-    stash = dtypes.from_code(stash_type)
+    values, stash = _stashed(x, stash_type)
+    standard, average, inverse = standardize(values, range(axis_of(axis, x.rank), x.rank), epsilon)
     return (
         views.narrow(scale_and_shift(standard, scale, bias), x.dtype),
         views.narrow(average, stash),
         views.narrow(inverse, stash),
     )
+
+
+@typed_op("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The inverse root mean square is an output only of ONNX Runtime's form of the operator."""
+    values, stash = _stashed(x, stash_type)
+    scaled, inverse = divide_by_rms(values, range(axis_of(axis, x.rank), x.rank), epsilon)
+    return views.narrow(scale_and_shift(scaled, scale, None), scale.dtype), views.narrow(inverse, stash)
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -66,7 +130,39 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return views.reshape(values, (*values.shape, *[1] * (x.rank - 1 - values.rank)))
 
 
-@op("BatchNormalization")
+def _require_channels(x: Tensor) -> None:
+    if x.rank < 2:
+        raise ModelError(f"its input must have a batch axis and a channel axis, not the shape {list(x.shape)}")
+
+
+@typed_op("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    _require_channels(x)
+    require_shape(scale, "the scale", x.shape[1])
+    require_shape(bias, "the bias", x.shape[1])
+    standard = standardize(x, range(2, x.rank), epsilon)[0]
+    return views.narrow(scale_and_shift(standard, per_channel(scale, x), per_channel(bias, x)), x.dtype)
+
+
+@typed_op("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, the scale and the bias have a value for each group instead of each channel."""
+    _require_channels(x)
+    if num_groups < 1 or x.shape[1] % num_groups != 0:
+        raise ModelError(f"{x.shape[1]} channels cannot be split into {num_groups} groups")
+    groups = (num_groups, x.shape[1] // num_groups)
+    parameter_shape = groups if opset() >= 21 else groups[:1]
+    require_shape(scale, "the scale", product(parameter_shape))
+    require_shape(bias, "the bias", product(parameter_shape))
+    grouped = views.reshape(_stashed(x, stash_type)[0], (x.shape[0], *groups, *x.shape[2:]))
+    scale, bias = (per_channel(views.reshape(v, parameter_shape), grouped) for v in (scale, bias))
+    standard = standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    return views.reshape(views.narrow(scale_and_shift(standard, scale, bias), x.dtype), x.shape)
+
+
+@typed_op("BatchNormalization")
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -78,13 +174,59 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
+) -> tuple[Tensor, ...]:
     """Constant statistics fold into one factor and one offset a channel, which end up in the producer's epilogue."""
+    if x.rank == 0:
+        raise ModelError("its input must have a batch axis")
+    parameters = {"the scale": scale, "the bias": bias, "the mean": input_mean, "the variance": input_var}
+    for what, values in parameters.items():
+        require_shape(values, what, *((x.shape[1:2] if spatial else x.shape[1:]) or (1,)))
+    scale, bias, average, variance = (per_channel(views.cast(v, x.dtype.compute), x) for v in parameters.values())
+    running = []
     if training_mode:
-        raise UnsupportedError("training mode is not supported; export the model for inference")
-    scale, bias, input_mean, input_var = (
-        per_channel(views.cast(v, x.dtype.compute), x) for v in (scale, bias, input_mean, input_var)
+        stored = average, variance
+        average, variance = _moments(x, [axis for axis in range(x.rank) if axis != 1])
+        for old, new in zip(stored, (average, variance), strict=True):
+            blend = elementwise(lambda a, b: (a * momentum + b * (1 - momentum)).narrow(input_mean.dtype), old, new)
+            running.append(views.reshape(blend, input_mean.shape))
+    factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
+    offset = elementwise(lambda b, m, f: b - m * f, bias, average, factor)
+    return elementwise(lambda v, f, b: (v.widen() * f + b).narrow(x.dtype), x, factor, offset), *running
+
+
+@typed_op("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    average, variance = _moments(x, axes_of(axes, x.rank) or range(x.rank))
+    deviation = elementwise(lambda v: apply("sqrt", v) + epsilon, variance)
+    return elementwise(lambda v, m, d: ((v.widen() - m) / d).narrow(x.dtype), x, average, deviation)
+
+
+@typed_op("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    """Values are first divided by the largest, so that their squares neither overflow nor vanish."""
+    require_choice("p", p, 1, 2)
+    axes = [axis_of(axis, x.rank)]
+    magnitudes = elementwise(lambda v: abs(v.widen()), x)
+    largest = reduce_axes("max", magnitudes, axes)
+    scaled = elementwise(lambda v, top: v.widen() / where((top > 0) & (top < math.inf), top, 1), x, largest)
+    total = reduce_axes("add", elementwise(abs, scaled), axes) if p == 1 else sum_of_squares(scaled, axes)
+    norm = elementwise(lambda t: where(t.eq(0), 1, t if p == 1 else apply("sqrt", t)), total)
+    return elementwise(lambda v, n: (v / n).narrow(x.dtype), scaled, norm)
+
+
+@typed_op("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    _require_channels(x)
+    if size < 1:
+        raise ModelError(f"the size must be positive, not {size}")
+
+    def square(at: Index, tap: Index) -> Expr:
+        value = views.padded_load(x, views.replaced(at, 1, at[1] + tap[0] - (size - 1) // 2)).widen()
+        return value * value
+
+    squares = build.reduce("add", x.shape, [size], square)
+    return elementwise(
+        lambda v, s: (v.widen() / apply("pow", s * (alpha / size) + bias, beta)).narrow(x.dtype), x, squares
     )
-    factor = elementwise(lambda s, variance: s / apply("sqrt", variance + epsilon), scale, input_var)
-    offset = elementwise(lambda b, m, f: b - m * f, bias, input_mean, factor)
-    return elementwise(lambda v, f, b: (v.widen() * f + b).narrow(x.dtype), x, factor, offset)

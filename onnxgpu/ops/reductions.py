@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
-from onnxgpu.ir import build, views
+from onnxgpu.errors import ModelError
+from onnxgpu.ir import build, scalar, views
+from onnxgpu.ir.dtypes import FLOAT64, INT64, UINT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Index, Tensor
-from onnxgpu.ops.context import Integers, axes_of
-from onnxgpu.ops.registry import op
+from onnxgpu.ir.views import elementwise
+from onnxgpu.ops.context import Integers, axes_of, axis_of
+from onnxgpu.ops.signatures import typed_op
 
 Reducer = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -27,24 +31,90 @@ def reduce_axes(name: str, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = product(x.shape[axis] for axis in axes)
-    return views.elementwise(lambda total: total / count, reduce_axes("add", x, axes))
+    return elementwise(lambda total: total / count, reduce_axes("add", x, axes))
+
+
+def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes("add", elementwise(lambda v: v.widen() * v.widen(), x), axes)
+
+
+def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return views.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _exact_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Integers are summed in 64 bits, since their mean fits where their sum may not."""
+    return mean(x if x.dtype.is_float else views.cast(x, UINT64 if x.dtype.kind == "uint" else INT64), axes)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else views.cast(x, FLOAT64)
+
+
+def _applied(name: str, x: Tensor) -> Tensor:
+    return elementwise(lambda v: scalar.apply(name, v), x)
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    def shift(largest: Expr) -> Expr:
+        return scalar.where(abs(largest) < math.inf, largest, 0)
+
+    largest = reduce_axes("max", x, axes)
+    total = reduce_axes("add", elementwise(lambda v, top: scalar.apply("exp", v - shift(top)), x, largest), axes)
+    return elementwise(lambda v, top: scalar.apply("log", v) + shift(top), total, largest)
 
 
 def _register(name: str, reducer: Reducer) -> None:
-    @op(name)
+    @typed_op(name)
     def lowering(
         x: Tensor, axes: Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         chosen = [] if axes is None else axes_of(axes, x.rank)
         chosen = chosen if chosen or noop_with_empty_axes else list(range(x.rank))
         result = views.narrow(reducer(views.widen(x), chosen), x.dtype)
-        return (
-            result if keepdims else views.reshape(result, [n for axis, n in enumerate(x.shape) if axis not in chosen])
-        )
+        return result if keepdims else without_axes(result, chosen)
 
 
 _register("ReduceSum", lambda x, axes: reduce_axes("add", x, axes))
 _register("ReduceProd", lambda x, axes: reduce_axes("mul", x, axes))
 _register("ReduceMax", lambda x, axes: reduce_axes("max", x, axes))
 _register("ReduceMin", lambda x, axes: reduce_axes("min", x, axes))
-_register("ReduceMean", mean)
+_register("ReduceMean", _exact_mean)
+_register("ReduceSumSquare", sum_of_squares)
+_register("ReduceL1", lambda x, axes: reduce_axes("add", _applied("abs", x), axes))
+_register("ReduceL2", lambda x, axes: _applied("sqrt", sum_of_squares(_real(x), axes)))
+_register("ReduceLogSum", lambda x, axes: _applied("log", reduce_axes("add", _real(x), axes)))
+_register("ReduceLogSumExp", lambda x, axes: _log_sum_exp(_real(x), axes))
+
+
+def position_of(extreme: str, x: Tensor, axis: int, *, takes_last: bool = False) -> Tensor:
+    """Where the min or max lies along an axis, which is kept with size 1. As in NumPy, NaN beats every number."""
+
+    def combine(left: Index, right: Index) -> list[Expr]:
+        (a, i), (b, j) = left, right
+        is_better, is_tied = a > b if extreme == "max" else a < b, a.eq(b)
+        if a.dtype.is_float:
+            is_better, is_tied = is_better | (a.ne(a) & b.eq(b)), is_tied | (a.ne(a) & b.ne(b))
+        wins = is_better | (is_tied & (i > j if takes_last else i < j))
+        return [scalar.where(wins, a, b), scalar.where(wins, i, j)]
+
+    def elements(at: Index, point: Index) -> list[Expr]:
+        return [x[views.replaced(at, axis, point[0])].cast(x.dtype.compute), point[0]]
+
+    worst = build.simple_combiner(extreme, x.dtype.compute).identity[0]
+    how = build.combiner([worst, scalar.const(-1 if takes_last else INT64.highest, INT64)], combine)
+    return build.reduce_tuples(views.resized(x.shape, axis, 1), [x.shape[axis]], elements, how)[1]
+
+
+def _register_position(name: str, extreme: str) -> None:
+    @typed_op(name)
+    def lowering(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        axis = axis_of(axis, x.rank)
+        if x.shape[axis] == 0 and product(views.resized(x.shape, axis, 1)) != 0:
+            raise ModelError(f"axis {axis} of the shape {list(x.shape)} has no element to choose")
+        result = position_of(extreme, x, axis, takes_last=bool(select_last_index))
+        return result if keepdims else without_axes(result, [axis])
+
+
+_register_position("ArgMax", "max")
+_register_position("ArgMin", "min")

@@ -1,0 +1,1 @@
+"""Attention and its relatives. Heads are laid out as [batch, head, position, feature] throughout."""

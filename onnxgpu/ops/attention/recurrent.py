@@ -1,0 +1,117 @@
+"""LinearAttention, which carries a matrix from token to token in place of a cache of keys and values."""
+
+from __future__ import annotations
+
+import math
+
+from onnxgpu.codegen.custom import CustomCall, custom
+from onnxgpu.errors import ModelError, UnsupportedError
+from onnxgpu.ir import scalar, views
+from onnxgpu.ir.build import full
+from onnxgpu.ir.dtypes import FLOAT32
+from onnxgpu.ir.sizes import Dim, ceil_div, product
+from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ops.context import wants_output
+from onnxgpu.ops.signatures import require_choice, require_rank, require_shape, typed_op
+from onnxgpu.plan.data import Launch
+
+THREADS = 64
+MOST_KEY_WIDTH = 1 << 14  # a thread holds a column of the state
+
+
+def _head_width(x: Tensor, what: str, heads: int) -> int:
+    if x.shape[2] == 0 or x.shape[2] % heads != 0:
+        raise ModelError(f"{what} of shape {list(x.shape)} cannot be split into {heads} heads")
+    return int(x.shape[2]) // heads
+
+
+def _require_gate(gate: Tensor | None, what: str, is_used: bool, tokens: tuple[Dim, ...], *widths: int) -> None:
+    if (gate is not None) != is_used:
+        raise ModelError(f"its update rule {'needs' if is_used else 'takes no'} {what}")
+    if gate is not None:
+        require_shape(gate, what, *tokens, None)
+        require_choice(f"the last size of {what}", gate.shape[2], *widths)
+
+
+@typed_op("LinearAttention")
+def linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past_state: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> tuple[Tensor, ...]:
+    require_choice("update_rule", update_rule, "linear", "gated", "delta", "gated_delta")
+    state_heads, output_heads = v_num_heads or kv_num_heads, v_num_heads or q_num_heads
+    is_positive = min(q_num_heads, kv_num_heads, state_heads) > 0
+    if not is_positive or output_heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
+        raise ModelError(f"{q_num_heads} query, {kv_num_heads} key and {state_heads} value heads do not fit together")
+    require_rank(query, "the query", 3)
+    batch, length = tokens = query.shape[:2]
+    key_width = _head_width(query, "the query", q_num_heads)
+    if key_width > MOST_KEY_WIDTH:
+        raise UnsupportedError(f"keys of {key_width} features a head are wider than the limit of {MOST_KEY_WIDTH}")
+    require_shape(key, "the key", *tokens, kv_num_heads * key_width)
+    require_shape(value, "the value", *tokens, None)
+    value_width = _head_width(value, "the value", state_heads)
+    state_shape = (state_heads, key_width, value_width)
+    require_shape(past_state, "past_state", batch, *state_shape)
+    _require_gate(decay, "decay", "gated" in update_rule, tokens, state_heads, state_heads * key_width)
+    _require_gate(beta, "beta", "delta" in update_rule, tokens, state_heads, 1)
+
+    state = past_state or full((batch, *state_shape), 0, query.dtype)
+    output_shape, history_shape = (*tokens, output_heads * value_width), (*tokens, *state_shape)
+    if query.is_empty:
+        return full(output_shape, 0, query.dtype), state, full(history_shape, 0, state.dtype)
+
+    unused, keeps_history = full((1,), 0, FLOAT32), wants_output(2)
+    operands = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "past_state": state,
+        "retention": unused if decay is None else views.elementwise(lambda x: scalar.apply("exp", x.widen()), decay),
+        "rate": beta or unused,
+    }
+    columns = product((batch, state_heads, value_width))
+    constants = {
+        "QUERY_HEADS": q_num_heads,
+        "KEY_HEADS": kv_num_heads,
+        "STATE_HEADS": state_heads,
+        "OUTPUT_HEADS": output_heads,
+        "KEY_WIDTH": key_width,
+        "VALUE_WIDTH": value_width,
+        "RETENTIONS": 0 if decay is None else int(decay.shape[2]),
+        "RATES": 0 if beta is None else int(beta.shape[2]),
+        "KEEPS_HISTORY": keeps_history,
+    }
+
+    def emit(call: CustomCall) -> list[Launch]:
+        launch = call.launch(
+            "linear_attention.cuh",
+            ceil_div(columns, THREADS),
+            THREADS,
+            reads=dict(zip(operands, call.inputs, strict=True)),
+            writes=dict(zip(("output", "present_state", "history"), call.outputs, strict=True)),
+            sizes={"columns": columns, "length": length},
+            constants=constants,
+            types={"State": state.dtype},
+        )
+        return [launch]
+
+    outputs = [
+        (output_shape, FLOAT32),
+        (state.shape, state.dtype),
+        (history_shape if keeps_history else (1,), state.dtype),
+    ]
+    unscaled, present, history = custom(list(operands.values()), outputs, emit)
+    factor = scale or 1 / math.sqrt(key_width)
+    return views.elementwise(lambda x: (x * factor).narrow(query.dtype), unscaled), present, history

@@ -1,0 +1,176 @@
+"""Products and convolutions with their neighbours fused in, or with quantised operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxgpu.errors import ModelError
+from onnxgpu.ir import products, views
+from onnxgpu.ir.build import generate
+from onnxgpu.ir.dtypes import FLOAT32, INT8, UINT8
+from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.sizes import ceil_div
+from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.views import elementwise
+from onnxgpu.ops.convolution import conv
+from onnxgpu.ops.linear_algebra import gemm
+from onnxgpu.ops.lookups import table_row
+from onnxgpu.ops.microsoft.activations import activated, plus_bias
+from onnxgpu.ops.microsoft.domain import INTEGER, microsoft_op, refuse
+from onnxgpu.ops.quantization.linear import dynamic_quantize_linear
+from onnxgpu.ops.quantization.products import MatrixProduct
+from onnxgpu.ops.signatures import FLOAT, FLOATS, TypeVariable, require_choice, require_shape
+
+_LEFT_BYTES, _RIGHT_BYTES = TypeVariable("A", (INT8, UINT8)), TypeVariable("B", (INT8, UINT8))
+
+
+def _arranged(x: Tensor, is_transposed: int, has_rows_first: int) -> Tensor:
+    if x.rank < 2:
+        return x
+    x = views.move_axis(x, 0, -2) if has_rows_first else x
+    return views.move_axis(x, -1, -2) if is_transposed else x
+
+
+@microsoft_op("FusedMatMul", FLOAT)
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    product = products.matmul(_arranged(a, transA, transBatchA), _arranged(b, transB, transBatchB))
+    return elementwise(lambda x: x * alpha, product)
+
+
+@microsoft_op("FusedGemm", FLOAT)
+def fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return activated(y, activation, (activation_alpha, activation_gamma if activation == "Selu" else activation_beta))
+
+
+@microsoft_op("FusedConv", FLOAT)
+def fused_conv(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    y = conv(
+        *(x, weights, bias),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    require_shape(addend, "the addend", *y.shape)
+    return activated(y if addend is None else elementwise(Expr.__add__, y, addend), activation, activation_params)
+
+
+@microsoft_op("MatMulIntegerToFloat", _LEFT_BYTES, _RIGHT_BYTES, FLOAT, FLOAT, _LEFT_BYTES, _RIGHT_BYTES, FLOAT)
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    product = MatrixProduct(a, b, a_zero, b_zero)
+    y = elementwise(
+        lambda total, row, column: (total.cast(FLOAT32) * (row * column)).narrow(b_scale.dtype),
+        product.total,
+        *product.scales(a_scale, b_scale),
+    )
+    return product.finished(plus_bias(y, bias))
+
+
+@microsoft_op("DynamicQuantizeMatMul", FLOAT, _RIGHT_BYTES, FLOAT, _RIGHT_BYTES, FLOAT)
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    quantized, a_scale, a_zero = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(quantized, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _rows_of(x: Tensor, what: str, rows: int, length: int) -> Tensor:
+    if x.size != rows * length:
+        raise ModelError(f"{what} must hold {rows} rows of {length} values, not the shape {list(x.shape)}")
+    return views.reshape(x, (rows, length))
+
+
+def _field(rows: Tensor, row: Expr, position: Expr, bits: int) -> Expr:
+    """Fields fill each byte from its lowest bit."""
+    per_byte = 8 // bits
+    return (rows[row, position // per_byte] >> (position % per_byte * bits).cast(UINT8)) & (1 << bits) - 1
+
+
+@microsoft_op(
+    "MatMulNBits", FLOAT, TypeVariable("", (UINT8,)), FLOAT, TypeVariable("", (UINT8, *FLOATS)), INTEGER, FLOAT
+)
+def matmul_n_bits(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    block_of_row: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,  # only permits a runtime to be less accurate
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """Constant weights are unpacked once, so the product runs on tensor cores in the type of its input."""
+    refuse(weight_prepacked=weight_prepacked)
+    require_choice("bits", bits, 2, 4, 8)
+    if min(K, N, block_size) < 1 or block_size * bits % 8:
+        raise ModelError("K, N and block_size must be positive, and a block must fill whole bytes")
+    blocks = int(ceil_div(K, block_size))
+    packed = _rows_of(packed, "the weights", N, blocks * block_size * bits // 8)
+    scales = _rows_of(scales, "the scales", N, blocks)
+    if zero_points is not None:
+        length = int(ceil_div(blocks * bits, 8)) if zero_points.dtype is UINT8 else blocks
+        zero_points = _rows_of(zero_points, "the zero points", N, length)
+    if block_of_row is not None and (block_of_row.rank != 1 or block_of_row.shape[0] < K):
+        raise ModelError(f"g_idx must be a vector of at least {K} values, not of shape {list(block_of_row.shape)}")
+
+    def weight(k: Expr, n: Expr) -> Expr:
+        block = k // block_size if block_of_row is None else table_row(block_of_row[k], blocks)
+        zero: Expr | int = 1 << bits - 1
+        if zero_points is not None:
+            stored = _field(zero_points, n, block, bits) if zero_points.dtype is UINT8 else zero_points[n, block]
+            zero = stored.cast(FLOAT32)
+        return ((_field(packed, n, k, bits).cast(FLOAT32) - zero) * scales[n, block].cast(FLOAT32)).narrow(a.dtype)
+
+    return plus_bias(products.matmul(a, generate((K, N), weight)), bias)

@@ -1,0 +1,141 @@
+"""Checks a node's element types and shapes before its lowering runs, so that a wrong model gets a clear error."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx
+
+from onnxgpu.errors import ModelError
+from onnxgpu.ir import dtypes
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.ir.sizes import Dim, same
+from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ops.context import Value
+from onnxgpu.ops.registry import Lowering, op
+
+_Function = TypeVar("_Function", bound=Lowering)
+_ATTRIBUTE_TYPES: dict[str, type] = {"int": int, "float": float, "str": str}
+
+
+@dataclass(frozen=True)
+class TypeVariable:
+    """Inputs that share a variable have one type."""
+
+    name: str
+    allowed: tuple[DType, ...]
+
+
+FLOATS = (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT64)
+FLOAT = TypeVariable("T", FLOATS)
+
+
+@functools.cache
+def _schemas() -> dict[tuple[str, str], list[onnx.defs.OpSchema]]:
+    schemas: dict[tuple[str, str], list[onnx.defs.OpSchema]] = {}
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
+        schemas.setdefault((schema.domain, schema.name), []).append(schema)
+    return schemas
+
+
+@functools.cache
+def _standard_inputs(domain: str, name: str) -> tuple[TypeVariable, ...]:
+    """A type that any version allows is accepted in all of them, since exporters are loose about that."""
+    versions = _schemas().get((domain, name))
+    if not versions:  # newer than the installed onnx
+        return (TypeVariable("", dtypes.ONNX_TYPES),)
+    variables = []
+    for position, formal in enumerate(versions[-1].inputs):
+        names = {text for schema in versions for own in schema.inputs[position : position + 1] for text in own.types}
+        allowed = tuple(dtype for dtype in dtypes.ONNX_TYPES if f"tensor({dtype.name})" in names)
+        variables.append(TypeVariable(formal.type_str, allowed))
+    return tuple(variables)
+
+
+def _check_inputs(inputs: Sequence[Value], variables: Sequence[TypeVariable]) -> None:
+    bound: dict[str, DType] = {}
+    for position, x in enumerate(inputs):
+        if x is None:
+            continue
+        if not isinstance(x, Tensor):
+            raise ModelError(f"input {position} must be a tensor, not a sequence")
+        variable = variables[min(position, len(variables) - 1)]
+        if x.dtype not in variable.allowed:
+            allowed = ", ".join(map(str, variable.allowed))
+            raise ModelError(f"input {position} has the type {x.dtype}, and must have one of: {allowed}")
+        if variable.name and bound.setdefault(variable.name, x.dtype) is not x.dtype:
+            raise ModelError(f"its operands must have one type, not {bound[variable.name]} and {x.dtype}")
+
+
+def _check_annotations(signature: inspect.Signature, inputs: Sequence[Value], attributes: dict[str, Any]) -> None:
+    for name, value in signature.bind(*inputs, **attributes).arguments.items():
+        annotation = signature.parameters[name].annotation
+        if annotation == "Tensor" and any(x is None for x in (value if isinstance(value, tuple) else (value,))):
+            raise ModelError(f"its required input {name!r} is omitted")
+        kind = _ATTRIBUTE_TYPES.get(annotation.removesuffix(" | None"))
+        if kind and not isinstance(value, kind):
+            raise ModelError(f"its attribute {name!r} must be of type {kind.__name__}")
+
+
+def typed_op(
+    *names: str, since: int = 1, domain: str = "", inputs: Sequence[TypeVariable] | None = None
+) -> Callable[[_Function], _Function]:
+    """Like `op`, for operators on tensors. `inputs` stands in for a schema, and its last entry repeats."""
+
+    def register_as(name: str, function: Lowering) -> None:
+        signature = inspect.signature(function)
+
+        @op(name, since=since, domain=domain)
+        @functools.wraps(function)
+        def lowering(*operands: Value, **attributes: Any) -> Any:
+            _check_inputs(operands, inputs or _standard_inputs(domain, name))
+            _check_annotations(signature, operands, attributes)
+            return function(*operands, **attributes)
+
+    def register(function: _Function) -> _Function:
+        for name in names:
+            register_as(name, function)
+        return function
+
+    return register
+
+
+def element_type(code: int, what: str, allowed: Sequence[DType]) -> DType:
+    """The type that an attribute names."""
+    for dtype in allowed:
+        if dtype.code == code:
+            return dtype
+    given = next((dtype for dtype in dtypes.ONNX_TYPES if dtype.code == code), code)
+    raise ModelError(f"{what} is {given}, and must be one of: {', '.join(map(str, allowed))}")
+
+
+def require_choice(what: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise ModelError(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_rank(x: Tensor, what: str, *ranks: int) -> None:
+    if x.rank not in ranks:
+        raise ModelError(f"{what} must have rank {' or '.join(map(str, ranks))}, not the shape {list(x.shape)}")
+
+
+def require_shape(x: Tensor | None, what: str, *shape: Dim | None) -> None:
+    """None stands for any size. An omitted input passes."""
+    if x is not None and (
+        x.rank != len(shape) or any(size is not None and own != size for own, size in zip(x.shape, shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ModelError(f"{what} must have the shape [{wanted}], not {list(x.shape)}")
+
+
+def require_broadcast(x: Tensor | None, what: str, shape: Sequence[Dim]) -> None:
+    """x must stretch to the shape without enlarging it. An omitted input passes."""
+    if x is None:
+        return
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.rank > len(shape) or not all(same(own, 1) or own == size or own == 1 for own, size in pairs):
+        raise ModelError(f"{what} of shape {list(x.shape)} does not broadcast to {list(shape)}")
