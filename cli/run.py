@@ -64,6 +64,7 @@ def run(
             "compiled_kernels": statistics.compiled_kernels,
             "launches": statistics.launches,
             "segments": statistics.segments,
+            "host_nodes": [{"name": node.name, "op_type": node.op_type} for node in session.host_nodes],
             "first_answer_seconds": first_answer,
             "repeat_seconds": None,
         }
@@ -109,6 +110,8 @@ def _print_work(report: dict[str, Any], output: Path | None) -> None:
     }
     if report["repeat_seconds"] is not None:
         fields["Next run"] = f"{text.duration(report['repeat_seconds'])}, with the copies in and out"
+    if report["host_nodes"]:
+        fields["In Python"] = ", ".join(f"{node['name']} ({node['op_type']})" for node in report["host_nodes"])
     if output:
         fields["Saved"] = str(output)
     print_fields(fields)

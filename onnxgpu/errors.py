@@ -7,6 +7,11 @@ class Error(Exception):
     exit_code = 2
     node: str | None = None  # the name of the node at fault, where there is one
 
+    def blame(self, name: str, description: str) -> None:
+        """Puts a node at the head of the message, unless one inside it has been blamed already."""
+        if self.node is None:
+            self.args, self.node = (f"{description}: {self}",), name
+
 
 class UsageError(Error, ValueError):
     """An option or a call that makes no sense."""

@@ -7,18 +7,15 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from onnxgpu import loader
-from onnxgpu.errors import InputError, UnsupportedError, UsageError
-from onnxgpu.execution import Execution
-from onnxgpu.feeds.check import check_names, check_shape, check_tensor, convert, inputs_by_name, unknown_name
-from onnxgpu.ir.dtypes import STRING
-from onnxgpu.loader import Graph, Model, ValueInfo
+from onnxgpu.calls.data import Datum, is_on_device
+from onnxgpu.errors import InputError, UsageError
+from onnxgpu.execution import Execution, Shared
+from onnxgpu.feeds.check import inputs_by_name, unknown_name
+from onnxgpu.intake import Intake
+from onnxgpu.loader import Graph, Model, Node, ValueInfo
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.planner import Planner, size_name
-from onnxgpu.runtime.arrays import Borrowed, DeviceArray, borrow
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.devices import open_device
 from onnxgpu.runtime.workspace import Runtime, Statistics
@@ -88,17 +85,20 @@ class Session:
         self.model = model if isinstance(model, Model) else loader.load(model)
         self.precision, self.seed = precision, seed
         graph = self.model.graph
-        self._inputs, self._outputs = inputs_by_name(graph), _with_fetched(graph, _names(fetch))
+        self._outputs = _with_fetched(graph, _names(fetch))
         free_sizes = _dynamic_sizes(graph, _names(dynamic))
         self.device = open_device(device)
+        self._intake = Intake(graph, self.device)
         options = Options(self.device.target, precision, tier or "wgmma", frozenset(_names(disable)), tune)
         names = list(dict.fromkeys(info.name for info in self._outputs))
         self._positions = {name: position for position, name in enumerate(names)}
+        self._all_positions = [self._positions[info.name] for info in self._outputs]
         self._planner = Planner(graph, names, options, free_sizes)
         with self.device:
             runtime = Runtime(self.device, options, cuda_graph, memory_limit, progress)
         self.statistics: Statistics = runtime.statistics
-        self._execution: Execution | None = Execution(runtime, self._planner, is_specialised=False)
+        self._shared = Shared(seed)
+        self._execution: Execution | None = Execution(runtime, self._planner, False, self._shared)
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self._lock = threading.RLock()
 
@@ -108,28 +108,29 @@ class Session:
     def get_outputs(self) -> list[TensorInfo]:
         return [TensorInfo(info) for info in self._outputs]
 
+    @property
+    def host_nodes(self) -> list[Node]:
+        """The nodes that have run in Python so far: those on strings and images, and those of ai.onnx.ml."""
+        return list(self._shared.host_nodes.values())
+
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """The named outputs, or all: NumPy arrays, or device arrays if any input is one. Later runs leave them alone."""
+        """The named outputs, or all, as new arrays: on the device if any input is there, and otherwise NumPy's."""
         positions = self._select(output_names)
         with self._lock, self.device:
             execution = _still_open(self._execution)
-            check_names(input_feed, self.model.graph)
-            values = self._accept(input_feed)
+            values = self._intake.all_inputs(input_feed)
             execution.feed(values)
             execution.run()
-            if any(isinstance(value, Borrowed) for value in values.values()):
-                return list(execution.copies(positions))
-            return list(execution.read(positions))
+            return execution.copies(positions) if any(map(is_on_device, values.values())) else execution.read(positions)
 
     def bind(self, input_feed: Mapping[str, Any]) -> Binding:
         """Plans for exactly these sizes, and runs once. Dense, aligned device arrays are used in place."""
         with self._lock, self.device:
-            execution = Execution(_still_open(self._execution).runtime, self._planner, is_specialised=True)
-            check_names(input_feed, self.model.graph)
-            values = self._accept(input_feed)
+            execution = Execution(_still_open(self._execution).runtime, self._planner, True, self._shared)
+            values = self._intake.all_inputs(input_feed)
             execution.feed(values, in_place=True)
             execution.run()
-            binding = Binding(self, execution, {name: value.shape for name, value in values.items()})
+            binding = Binding(self, execution, {name: _shape_of(value) for name, value in values.items()})
             self._bindings.add(binding)
             return binding
 
@@ -149,30 +150,17 @@ class Session:
         self.close()
 
     def _select(self, output_names: Sequence[str] | None) -> list[int]:
-        names = _names(output_names) if output_names else [info.name for info in self._outputs]
+        if not output_names:
+            return self._all_positions
+        names = _names(output_names)
         for name in names:
             if name not in self._positions:
                 raise unknown_name("output", name, list(self._positions))
         return [self._positions[name] for name in names]
 
-    def _accept(self, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any] | Borrowed]:
-        """Checked and converted, in the model's order."""
-        return {name: self._accept_one(info, feeds[name]) for name, info in self._inputs.items() if name in feeds}
 
-    def _accept_one(self, info: ValueInfo, value: Any) -> NDArray[Any] | Borrowed:
-        if not info.is_tensor or info.dtype is STRING:
-            raise UnsupportedError(f"input {info.name!r} is a {info.type}, and only tensors of numbers are supported")
-        if not isinstance(value, np.ndarray):
-            if (borrowed := borrow(info.name, value, self.device)) is not None:
-                check_tensor(info, borrowed.dtype, borrowed.shape)
-                return borrowed
-            try:
-                value = np.asarray(value)
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise InputError(f"input {info.name!r} is not an array: {error}") from None
-        array = convert(info, value)
-        check_shape(info, array.shape)
-        return array
+def _shape_of(value: Datum) -> tuple[int, ...] | None:
+    return getattr(value, "shape", None)
 
 
 def _still_open(execution: Execution | None) -> Execution:
@@ -184,7 +172,7 @@ def _still_open(execution: Execution | None) -> Execution:
 class Binding:
     """A model tied to input and output buffers on the device. Make one with `Session.bind`."""
 
-    def __init__(self, session: Session, execution: Execution, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, session: Session, execution: Execution, shapes: Mapping[str, tuple[int, ...] | None]) -> None:
         self._session, self._shapes = session, shapes
         self._execution: Execution | None = execution
         self._has_new_values = False
@@ -193,12 +181,11 @@ class Binding:
         """Enqueues one replay, with no copy and no wait. A model of several segments waits at each cut."""
         with self._session._lock, self._session.device:
             execution = _still_open(self._execution)
-            if self._has_new_values or len(execution.steps) > 1:
+            if self._has_new_values:
                 execution.run()
                 self._has_new_values = False
             else:
-                execution.steps[0].instance.run(execution.steps[0].table)
-                execution.note_run()
+                execution.replay()
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if an index was out of range."""
@@ -206,9 +193,10 @@ class Binding:
             _still_open(self._execution).synchronize()
 
     @property
-    def outputs(self) -> list[DeviceArray]:
-        """The output buffers, which each run overwrites."""
-        outputs = _still_open(self._execution).outputs()
+    def outputs(self) -> list[Any]:
+        """The output buffers, as `DeviceArray`s, which each run overwrites. Sequences and strings are copies."""
+        with self._session._lock, self._session.device:
+            outputs = _still_open(self._execution).outputs()
         return [outputs[position] for position in self._session._select(None)]
 
     def write(self, input_feed: Mapping[str, Any]) -> None:
@@ -217,17 +205,18 @@ class Binding:
             for name in input_feed:
                 if name not in self._shapes:
                     raise unknown_name("bound input", name, list(self._shapes))
-            values = self._session._accept(input_feed)
+            values = self._session._intake.some_inputs(input_feed)
             for name, value in values.items():
-                if value.shape != self._shapes[name]:
+                bound, given = self._shapes[name], _shape_of(value)
+                if bound is not None and given is not None and bound != given:
                     raise InputError(
-                        f"input {name!r} is bound with the shape {list(self._shapes[name])} but has "
-                        f"{list(value.shape)}; bind again for other sizes"
+                        f"input {name!r} is bound with the shape {list(bound)} but has {list(given)}; "
+                        "bind again for other sizes"
                     )
-            _still_open(self._execution).feed(values, keep_others=True)
             self._has_new_values = True
+            _still_open(self._execution).feed(values, keep_others=True)
 
-    def read(self) -> list[NDArray[Any]]:
+    def read(self) -> list[Any]:
         """Waits, and copies the outputs to the host."""
         with self._session._lock, self._session.device:
             return _still_open(self._execution).read(self._session._select(None))

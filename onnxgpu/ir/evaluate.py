@@ -9,10 +9,11 @@ from onnxgpu.ir.build import positions
 from onnxgpu.ir.expr import FALSE, Expr
 from onnxgpu.ir.sizes import flatten
 from onnxgpu.ir.tensor import Constant, Index, Input, Map, Reduce, Tensor
-from onnxgpu.ir.traverse import LoadRewriter, Substitution, substitute
+from onnxgpu.ir.traverse import LoadRewriter, Substitution, masked, substitute
 
 WORK_LIMIT = 20_000  # elements visited; past it the device is quicker
 DEPTH_LIMIT = 40
+MOST_CHOICES = 16  # elements among which a symbolic index may choose
 
 
 class _UnknownError(Exception):
@@ -20,10 +21,10 @@ class _UnknownError(Exception):
 
 
 class HostEvaluator:
-    """`input_element(tensor, offset)` gives an element of an input if the host has it; `pin` fixes a uniform value."""
+    """`input_element(tensor, offset)` gives an element of an input if the host has it."""
 
-    def __init__(self, input_element: Callable[[Tensor, int], Expr | None], pin: Callable[[Expr], Expr]) -> None:
-        self._input_element, self._pin = input_element, pin
+    def __init__(self, input_element: Callable[[Tensor, int], Expr | None]) -> None:
+        self._input_element = input_element
         self._known: dict[tuple[Tensor, Index], Expr] = {}
         self._depth = self._work = 0
 
@@ -68,7 +69,7 @@ class HostEvaluator:
             return self._resolve(substitute(primitive.value, tensor.variables, at))
         elif isinstance(primitive, Reduce):
             how, total = primitive.combiner, primitive.combiner.identity
-            if any(x.extent.high > WORK_LIMIT for x in primitive.over):
+            if any(not x.extent.is_const or x.extent.high > WORK_LIMIT for x in primitive.over):
                 raise _UnknownError
             for point in positions(x.extent.attr for x in primitive.over):
                 self._spend(1)
@@ -82,8 +83,17 @@ class HostEvaluator:
         def fetch(load: Expr, args: tuple[Expr, ...]) -> Expr:
             if not all(x.is_uniform for x in args):
                 raise _UnknownError
-            if self._pin(args[0]) is FALSE:
+            source, mask, at = load.attr, args[0], args[1:]
+            if mask is FALSE:
                 return scalar.const(0, load.dtype)
-            return self._element(load.attr, tuple(map(self._pin, args[1:])))
+            if all(x.is_const for x in at):
+                # Under a symbolic mask the position may lie outside the tensor, and then the mask is false.
+                inside = scalar.all_of(scalar.within(x, size) for x, size in zip(at, source.extents, strict=True))
+                return scalar.const(0, load.dtype) if inside is FALSE else masked(self._element(source, at), mask)
+            # Fixing a symbolic position would cost a plan for each of its values; a cut costs far less.
+            if not source.is_static or source.size > MOST_CHOICES:
+                raise _UnknownError
+            choices = [self._element(source, each) for each in positions(source.shape)]
+            return masked(scalar.select(flatten(at, source.shape), choices), mask)
 
         return LoadRewriter(fetch)(value)

@@ -3,9 +3,10 @@
 import importlib
 import pkgutil
 
-from onnxgpu.ops.registry import apply
+from onnxgpu.ops.dispatch import apply, support
+from onnxgpu.ops.registry import refusal
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)  # which registers its operators
 
-__all__ = ["apply"]
+__all__ = ["apply", "refusal", "support"]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from onnxgpu.errors import ModelError
@@ -14,8 +15,25 @@ from onnxgpu.ir.expr import TRUE, Expr
 from onnxgpu.ir.sizes import Assumptions, Dim
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Graph, Node
+from onnxgpu.plan.data import Body
 
-Value: TypeAlias = "Tensor | list[Value] | None"  # a list is a sequence, and None an omitted or empty optional
+
+@dataclass(frozen=True)
+class Strings:
+    """A tensor of strings. The device sees 64-bit handles, which are equal where the strings are; "" is 0."""
+
+    handles: Tensor
+
+
+@dataclass(frozen=True)
+class Held:
+    """A sequence or a map that the host holds during a run. No plan depends on what is in it."""
+
+    name: str
+
+
+# A list is a sequence whose length planning knows. An optional is its value, or None, as an omitted input is.
+Value: TypeAlias = "Tensor | Strings | Held | list[Value] | None"
 Integers: TypeAlias = Tensor | Sequence[int]  # many operands were attributes in older opsets
 
 
@@ -37,6 +55,16 @@ class Tracer(Protocol):
     def size(self, x: Expr) -> Dim: ...
 
     def subgraph(self, graph: Graph, inputs: Sequence[Value], *, is_function_body: bool = False) -> list[Value]: ...
+
+    def value(self, name: str) -> Value: ...
+
+    def call(
+        self, operands: Sequence[Value], count: int, *, body: Body | None = None, is_host: bool = False
+    ) -> tuple[Value, ...]:
+        """Ends the segment, and has this node's routine in `onnxgpu.calls` make `count` results during the run."""
+
+    def random_state(self) -> tuple[Tensor, int]:
+        """The seed and the count of runs, as two uint64 on the device; and how often this node has asked before."""
 
 
 _tracer: ContextVar[Tracer] = ContextVar("tracer")
@@ -68,8 +96,23 @@ def tensors_in(values: Iterable[Value]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif value is not None:
+        elif isinstance(value, Strings):
+            yield value.handles
+        elif isinstance(value, list):
             yield from tensors_in(value)
+
+
+def tensor_of(value: Value) -> Tensor:
+    """The tensor itself, or the handles of one of strings."""
+    if not isinstance(value, Tensor | Strings):
+        raise ModelError(f"it takes a tensor where it is given {'no value' if value is None else 'a sequence'}")
+    return value.handles if isinstance(value, Strings) else value
+
+
+def moved(value: Value, move: Callable[[Tensor], Tensor]) -> Tensor | Strings:
+    """Rearranges a tensor of numbers or of strings."""
+    result = move(tensor_of(value))
+    return Strings(result) if isinstance(value, Strings) else result
 
 
 def sizes(operand: Integers, keep: Sequence[Tensor] = ()) -> list[Dim]:

@@ -15,14 +15,22 @@ from onnxgpu.ops.context import Value, tracer
 Lowering = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Lowering)
 
+TRAINING_DOMAINS = ("ai.onnx.training", "ai.onnx.preview.training")
+
 # By domain and name, then by the first opset that each serves.
 LOWERINGS: dict[tuple[str, str], dict[int, Lowering]] = {}
+TAKE_ANY_VALUE: set[Lowering] = set()
 
 
-def op(*names: str, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
-    """Registers a lowering. It returns one value, or a tuple with one for each output."""
+def op(*names: str, since: int = 1, domain: str = "", any_value: bool = False) -> Callable[[_Function], _Function]:
+    """Registers a lowering. It returns one value, or a tuple with one for each output.
+
+    It is given only tensors of numbers, unless with `any_value` it also takes strings, sequences and optionals.
+    """
 
     def register(function: _Function) -> _Function:
+        if any_value:
+            TAKE_ANY_VALUE.add(function)
         for name in names:
             LOWERINGS.setdefault((domain, name), {})[since] = function
         return function
@@ -46,6 +54,14 @@ def unknown_attributes(node: Node, function: Lowering) -> list[str]:
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return []
     return [name for name in node.attributes if name not in parameters]
+
+
+def refusal(node: Node) -> str:
+    """What to tell a user about an operator that has no lowering."""
+    if node.domain in TRAINING_DOMAINS:
+        return f"{node.op_type} is a training operator, and onnxgpu only runs inference; export the model for inference"
+    domain = f" of domain {node.domain!r}" if node.domain else ""
+    return f"the operator {node.op_type}{domain} (opset {node.opset}) is not supported; export the model without it"
 
 
 def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -74,10 +90,7 @@ def _through_function_body(node: Node, inputs: Sequence[Value]) -> Sequence[Valu
     shapes = [x and [size if isinstance(size, int) else None for size in x.shape] for x in tensors]
     body = function_body(node, [x and x.dtype for x in tensors], shapes)
     if body is None:
-        domain = f" of domain {node.domain!r}" if node.domain else ""
-        raise UnsupportedError(
-            f"the operator {node.op_type}{domain} (opset {node.opset}) is not supported; export the model without it"
-        )
+        raise UnsupportedError(refusal(node))
     given = [x for x, name in zip(inputs, node.inputs, strict=True) if name]
     results = iter(tracer().subgraph(body, given, is_function_body=True))
     return [next(results) if name else None for name in node.outputs]

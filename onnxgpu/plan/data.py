@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import Expr
+from onnxgpu.loader.graph import Graph, Node
 
 BufferKind = Literal["input", "output", "constant", "kept", "scratch"]
 
@@ -116,20 +117,47 @@ class Launch:
 
 @dataclass(frozen=True)
 class Result:
-    """A dense, row-major tensor that the host reads."""
+    """A dense, row-major tensor that the host reads. One of strings holds their 64-bit handles."""
 
     name: str
     buffer: Buffer
     dtype: DType
     shape: tuple[Expr, ...]
+    elements: tuple[Expr, ...] | None = None  # of a small integer tensor, if they follow from the symbols
+
+
+# Where to find a value: a position in the segment's `outputs`, the name of an input or of an earlier call's result,
+# a constant, a sequence of these, or None for an empty optional.
+Form: TypeAlias = "int | str | NDArray[Any] | tuple[Form, ...] | None"
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A subgraph as a model of its own. Outer constants are among its constants, and other outer values are inputs."""
+
+    graph: Graph
+    captured: tuple[str, ...]  # the last inputs of the graph, and the last operands of the call
+    outer_constants: tuple[str, ...]
+    free_axes: tuple[tuple[str, int], ...] = ()  # of its inputs, where their sizes are symbols already
+    counter: str | None = None  # the input that counts the iterations
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Work that the host directs between two segments. Later ones take its results as they take the model's inputs."""
+
+    node: Node
+    results: tuple[str, ...]
+    body: Body | None = None
+    is_host: bool = False  # computed in Python, with its operands copied to the host
 
 
 @dataclass(eq=False)
 class Segment:
     """Launches that run with no word from the host. A Plan is a tree of these, with a branch for each set of guards.
 
-    A segment that ends at a cut has `reads`, whose elements become the symbols `{name}_{offset}`, and a `reason`.
-    The last one has `outputs`.
+    A segment that ends at a cut has a `reason`, and either `reads`, whose elements become the symbols
+    `{name}_{offset}`, or a `call`. `forms` are the call's operands, or in the last segment the model's outputs.
     """
 
     guards: tuple[Expr, ...]
@@ -138,8 +166,15 @@ class Segment:
     reads: tuple[Result, ...] = ()
     reason: str = ""
     outputs: tuple[Result, ...] = ()
+    forms: tuple[Form, ...] = ()
+    call: Call | None = None
     kept: dict[int, Any] = field(default_factory=dict)  # where later segments find tensors, by their serial numbers
+    numbering: int = 0  # a checksum of the tensors that those numbers count
     free: frozenset[str] = frozenset()  # the input sizes and values that lowering could leave symbolic
     node_notes: dict[str, str] = field(default_factory=dict)  # why a node needs no launch
     remarks: tuple[str, ...] = ()  # optimisations that did not apply, and why
     successors: list[Segment] = field(default_factory=list)
+
+    @property
+    def is_last(self) -> bool:
+        return not self.reason

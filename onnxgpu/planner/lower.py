@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from onnxgpu import ops
 from onnxgpu.errors import Error, ModelError
 from onnxgpu.ir import build
-from onnxgpu.ir.dtypes import BOOL
+from onnxgpu.ir.dtypes import BOOL, UINT64
 from onnxgpu.ir.evaluate import HostEvaluator
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Assumptions, Dim
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.ir.traverse import walk
 from onnxgpu.loader import Graph, Node
-from onnxgpu.ops.context import Value, tensors_in, tracing
+from onnxgpu.ops.context import Strings, Value, tensors_in, tracing
+from onnxgpu.plan.data import Body
+from onnxgpu.plan.strings import StringTable
 
 MOST_KNOWN_ELEMENTS = 64  # of a tensor that was read at a cut and then counts as known
+RANDOM_STATE = "random state of onnxgpu"  # an input that the executor supplies
 
-# (tensors to read, other tensors still in use, the reason) -> each tensor's name among the symbols
-Cut = Callable[[Sequence[Tensor], Iterable[Tensor], str], Sequence[str]]
+
+class Segmenter(Protocol):
+    """What lowering asks of the planner. `live` are the tensors that are still in use."""
+
+    def host_value(self, input_name: str, offset: int) -> str | None:
+        """The name of an input element's symbol, if the host has the value."""
+
+    def read(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> Sequence[str]:
+        """Cuts to read tensors back, and gives each one's name among the symbols."""
+
+    def call(
+        self,
+        node: Node,
+        operands: Sequence[Value],
+        count: int,
+        live: Iterable[Tensor],
+        body: Body | None,
+        is_host: bool,
+    ) -> tuple[Value, ...]:
+        """Cuts for a call, and gives its results."""
 
 
 def value_name(source: str, offset: int) -> str:
@@ -49,20 +71,22 @@ def live_nodes(graph: Graph, outputs: Sequence[str]) -> list[Node]:
 
 
 class Lowering:
-    """The operators' `Tracer`. `host_value(input name, offset)` names an input element's symbol if the host has it."""
+    """The operators' `Tracer`."""
 
-    def __init__(
-        self, assumptions: Assumptions, host_value: Callable[[str, int], str | None], cut: Cut, fuses: bool
-    ) -> None:
+    def __init__(self, assumptions: Assumptions, segmenter: Segmenter, strings: StringTable, fuses: bool) -> None:
         self.assumptions = assumptions
         self.free: frozenset[str] = frozenset()  # the input values that may stay symbolic
         self.tensors: list[Tensor] = []  # by serial number
         self.notes: dict[str, str] = {}
-        self._host_value, self._cut, self._fuses = host_value, cut, fuses
+        self.numbering = 0  # a checksum of those tensors
+        self.generator: Tensor | None = None  # the random state, once a node has asked for it
+        self._segmenter, self._strings, self._fuses = segmenter, strings, fuses
+        self._draws: Counter[str] = Counter()
         self._frames: list[_Frame] = []
         self._nodes: list[tuple[Node, Sequence[Value]]] = []
         self._input_values: set[str] = set()
         self._origin: str | None = None
+        self._calls: dict[Node, str] = {}  # the note for a node that is being lowered and has made a call
 
     @property
     def node(self) -> Node:
@@ -111,8 +135,11 @@ class Lowering:
             if name in frame.values:
                 return frame.values[name]
             if name in frame.constants:
-                return frame.values.setdefault(name, build.constant(frame.constants[name]))
+                return frame.values.setdefault(name, self._constant(frame.constants[name]))
         raise ModelError(f"the value {name!r} is used but never defined")
+
+    def _constant(self, array: NDArray[Any]) -> Value:
+        return Strings(build.constant(self._strings.encode(array))) if array.dtype == object else build.constant(array)
 
     def _lower_node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         self._nodes.append((node, inputs))
@@ -122,12 +149,14 @@ class Lowering:
                 results = [_apart(x) for x in results]
             made = self.adopt(tensors_in(results))
         except Error as error:
-            if self._origin is None and error.node is None:
-                error.args, error.node = (f"{node}: {error}",), node.name
+            if self._origin is None:
+                error.blame(node.name, str(node))
             raise
         finally:
             self._nodes.pop()
-        if all(x.is_constant or x.elements is not None for x in tensors_in(results)):
+        if node in self._calls:
+            self.notes[node.name] = self._calls.pop(node)
+        elif all(x.is_constant or x.elements is not None for x in tensors_in(results)):
             self.notes[node.name] = "folded"
         elif all(isinstance(x.primitive, Map) and x.primitive.is_free for x in made):
             self.notes[node.name] = "view"
@@ -146,6 +175,8 @@ class Lowering:
         for serial, tensor in enumerate(made, first):
             is_given = isinstance(tensor.primitive, Input | Constant)
             tensor.serial, tensor.origin = serial, self.origin if self._nodes and not is_given else None
+            traits = (len(tensor.primitive.inputs), tensor.dtype.code, *(x.order[0] for x in tensor.extents))
+            self.numbering = hash((self.numbering, traits))
         return made
 
     def elements(self, tensor: Tensor, keep: Sequence[Tensor] = ()) -> tuple[Expr, ...]:
@@ -156,7 +187,8 @@ class Lowering:
         small = (x for x in tensors_in(self._nodes[-1][1]) if _is_small_integer(x) and x is not tensor)
         wanted = [tensor, *dict.fromkeys(x for x in small if not x.is_constant and x.elements is None)]
         self.adopt([*wanted, *keep])
-        names = self._cut(wanted, [*keep, *self._live()], f"{self.node} needs a value that is computed on the device")
+        reason = f"{self.node} needs a value that is computed on the device"
+        names = self._segmenter.read(wanted, [*keep, *self._live()], reason)
         values = [
             tuple(self.assumptions.free_value(value_name(name, i), x.dtype) for i in range(x.size))
             for x, name in zip(wanted, names, strict=True)
@@ -165,6 +197,18 @@ class Lowering:
             if not x.dtype.is_float and x.is_static and 0 < len(elements) <= MOST_KNOWN_ELEMENTS:
                 x.elements = elements
         return values[0]
+
+    def call(
+        self, operands: Sequence[Value], count: int, *, body: Body | None = None, is_host: bool = False
+    ) -> tuple[Value, ...]:
+        self.adopt(tensors_in(operands))
+        self.notes[self.node.name] = self._calls[self.node] = "host" if is_host else "call"
+        return self._segmenter.call(self.node, operands, count, list(self._live()), body, is_host)
+
+    def random_state(self) -> tuple[Tensor, int]:
+        self.generator = self.generator or Tensor((2,), UINT64, Input(RANDOM_STATE))
+        self._draws[self.origin] += 1
+        return self.generator, self._draws[self.origin] - 1
 
     def size(self, x: Expr) -> Dim:
         """A size that follows from input values stays fixed until one of those has been seen to change."""
@@ -175,12 +219,12 @@ class Lowering:
     def _evaluate(self, tensor: Tensor) -> tuple[Expr, ...] | None:
         def input_element(source: Tensor, offset: int) -> Expr | None:
             assert isinstance(source.primitive, Input)
-            if (name := self._host_value(source.primitive.name, offset)) is None:
+            if (name := self._segmenter.host_value(source.primitive.name, offset)) is None:
                 return None
             self._input_values.add(name)
             return self.assumptions.free_value(name, source.dtype)
 
-        return HostEvaluator(input_element, self.assumptions.pin).elements(tensor)
+        return HostEvaluator(input_element).elements(tensor)
 
     def _live(self) -> Iterator[Tensor]:
         for frame in self._frames:

@@ -138,6 +138,16 @@ class Borrowed:
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in bytes; None if dense
 
+    def part(self, axis: int, start: int, count: int | None) -> Borrowed:
+        """A view of `count` positions along an axis. With None, it is one position, and the axis is dropped."""
+        strides, shape = list(self.strides or _dense_strides(self.dtype, self.shape)), list(self.shape)
+        address = self.memory.address + start * strides[axis]
+        if count is None:
+            del strides[axis], shape[axis]
+        else:
+            shape[axis] = count
+        return _borrowed(address, self.memory.owner, self.dtype, tuple(shape), strides)
+
     def copy_to(self, device: Device, address: int) -> None:
         if self.strides is None:
             device.copy(address, self.memory.address, self.memory.nbytes)
@@ -151,8 +161,12 @@ class Borrowed:
         device.prepare(_STRIDED_COPY, -(-count // _STRIDED_COPY.threads), arguments, overlaps=False)()
 
 
+def _dense_strides(dtype: DType, shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+
+
 def _borrowed(address: int, owner: object, dtype: DType, shape: tuple[int, ...], strides: Any) -> Borrowed:
-    dense = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+    dense = _dense_strides(dtype, shape) if strides else []
     is_dense = not strides or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
     return Borrowed(
         Memory(address, math.prod(shape) * dtype.itemsize, owner), dtype, shape, None if is_dense else tuple(strides)

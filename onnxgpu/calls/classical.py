@@ -1,0 +1,93 @@
+"""Classical machine learning: ai.onnx.ml and TfIdfVectorizer. onnx.reference computes those that are not here."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import AttributeProto, helper, numpy_helper
+
+from onnxgpu.errors import InputError, UnsupportedError
+from onnxgpu.loader import Node
+
+Array = NDArray[Any]
+
+_evaluators: weakref.WeakKeyDictionary[Node, Any] = weakref.WeakKeyDictionary()
+
+
+def _evaluator(node: Node) -> Any:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and few models need it
+
+    schema = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
+    if schema.deprecated:
+        schema = onnx.defs.get_schema(node.op_type, schema.since_version - 1, node.domain)
+    inputs, outputs = [f"x{i}" for i in range(len(node.inputs))], [f"y{i}" for i in range(len(node.outputs))]
+    proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+    for name, value in node.attributes.items():
+        if name not in schema.attributes:
+            raise UnsupportedError(f"the attribute {name!r} is not supported")
+        kind = getattr(AttributeProto, cast(Any, schema.attributes[name].type).name)
+        encoded = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        proto.attribute.append(helper.make_attribute(name, encoded, attr_type=kind))
+    infos = [[helper.make_empty_tensor_value_info(name) for name in names] for names in (inputs, outputs)]
+    graph = helper.make_graph([proto], node.op_type, infos[0], infos[1])
+    return ReferenceEvaluator(graph, opsets={"": onnx.defs.onnx_opset_version(), node.domain: schema.since_version})
+
+
+def by_reference(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    if node not in _evaluators:
+        _evaluators[node] = _evaluator(node)
+    return tuple(_evaluators[node].run(None, {f"x{i}": x for i, x in enumerate(inputs)}))
+
+
+def zip_map(
+    x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> list[dict[Any, float]]:
+    labels = classlabels_strings or classlabels_int64s
+    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+        raise InputError(f"it has {len(labels)} labels, and is given the shape {list(x.shape)}")
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
+def cast_map(x: Mapping[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
+    keys = sorted(x) if map_form == "DENSE" else range(max_map)
+    values = [x.get(key, 0.0) for key in keys]
+    if cast_to == "TO_STRING":
+        return np.array([[v if isinstance(v, str) else f"{v:f}" for v in values]], object)
+    return np.array([list(map(float, values))]).astype(np.int64 if cast_to == "TO_INT64" else np.float32)
+
+
+def category_mapper(
+    x: Array,
+    *,
+    cats_int64s: Sequence[int] = (),
+    cats_strings: Sequence[str] = (),
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Array:
+    if x.dtype == object:
+        numbers = dict(zip(cats_strings, cats_int64s, strict=True))
+        return np.array([numbers.get(key, default_int64) for key in x.flat], np.int64).reshape(x.shape)
+    strings = dict(zip(cats_int64s, cats_strings, strict=True))
+    return np.array([strings.get(key, default_string) for key in x.ravel().tolist()], object).reshape(x.shape)
+
+
+def dict_vectorizer(
+    x: Mapping[Any, Any], *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
+) -> Array:
+    """The session gives the values the type that the model declares."""
+    example = np.asarray(next(iter(x.values()), np.float32(0)))
+    missing, dtype = ("", np.dtype(object)) if example.dtype.kind == "U" else (0, example.dtype)
+    return np.array([[x.get(key, missing) for key in string_vocabulary or int64_vocabulary]], dtype)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "CastMap": cast_map,
+    "CategoryMapper": category_mapper,
+    "DictVectorizer": dict_vectorizer,
+    "ZipMap": zip_map,
+}

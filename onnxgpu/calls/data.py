@@ -1,0 +1,99 @@
+"""Values during a run, and their movement between the host and the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.errors import ModelError, OutOfMemoryError
+from onnxgpu.ir import dtypes
+from onnxgpu.ir.dtypes import DType
+from onnxgpu.runtime.arrays import Borrowed, DeviceArray
+from onnxgpu.runtime.device import Memory
+from onnxgpu.runtime.workspace import Runtime
+
+Array: TypeAlias = NDArray[Any] | Borrowed  # strings are always on the host
+# A list is a sequence. It is never changed, and its arrays own their memory, which no run overwrites.
+Datum: TypeAlias = "Array | list[Datum] | dict[Any, Any] | None"
+
+
+def as_array(value: Datum) -> Array:
+    if not isinstance(value, np.ndarray | Borrowed):
+        raise ModelError(f"it takes a tensor where it is given {'no value' if value is None else 'a sequence'}")
+    return value
+
+
+def dtype_of(array: Array) -> DType:
+    return array.dtype if isinstance(array, Borrowed) else dtypes.from_numpy(array.dtype)
+
+
+def nbytes_of(array: Array) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def is_on_device(value: Datum) -> bool:
+    return any(map(is_on_device, value)) if isinstance(value, list) else isinstance(value, Borrowed)
+
+
+class Mover:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._device = runtime, runtime.device
+
+    def allocate(self, nbytes: int) -> Memory:
+        if (limit := self._runtime.memory_limit) is not None and nbytes > limit:
+            raise OutOfMemoryError(
+                f"this needs at least {nbytes:,} bytes of device memory, over the limit of {limit:,}"
+            )
+        return self._device.allocate(nbytes)
+
+    def write(self, address: int, array: Array) -> None:
+        if isinstance(array, Borrowed):
+            array.copy_to(self._device, address)
+        else:
+            self._device.upload(address, array)
+
+    def copy(self, array: Array) -> Borrowed:
+        """A dense copy in device memory of its own."""
+        memory = self.allocate(nbytes_of(array))
+        self.write(memory.address, array)
+        return Borrowed(memory, dtype_of(array), array.shape)
+
+    def owned(self, value: Datum) -> Datum:
+        """The value, safe from the runs that follow."""
+        return self.copy(value) if isinstance(value, Borrowed) else value
+
+    def to_host(self, values: Sequence[Datum]) -> list[Any]:
+        """New arrays on the host. It waits for the device only if something is there."""
+        transfers: list[tuple[Memory, NDArray[Any]]] = []
+
+        def fetch(value: Datum) -> Any:
+            if isinstance(value, Borrowed):
+                dense = value if value.strides is None else self.copy(value)
+                transfers.append((dense.memory, np.empty(value.shape, value.dtype.numpy)))
+                return transfers[-1][1]
+            return list(map(fetch, value)) if isinstance(value, list) else None if value is None else value.copy()
+
+        fetched = list(map(fetch, values))
+        if transfers:
+            self._device.download([(memory.address, array) for memory, array in transfers])
+            self._runtime.faults.check()
+        return fetched
+
+    def for_caller(self, value: Datum) -> Any:
+        """New arrays on the device, except for strings and maps."""
+        if isinstance(value, list):
+            return list(map(self.for_caller, value))
+        if not isinstance(value, np.ndarray | Borrowed) or dtype_of(value) is dtypes.STRING:
+            return self.to_host([value])[0]
+        copy = self.copy(value)
+        return DeviceArray(self._device, copy.memory, copy.dtype, copy.shape)
+
+    def number(self, value: Datum) -> Any:
+        array = as_array(value)
+        if math.prod(array.shape) != 1:
+            raise ModelError(f"expected one value but got the shape {list(array.shape)}")
+        return (self.to_host([array])[0] if isinstance(array, Borrowed) else array).item()

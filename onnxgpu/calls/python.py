@@ -1,0 +1,35 @@
+"""Runs one operator in Python: with a function of this package, or for the rest of ai.onnx.ml with onnx.reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxgpu.calls import classical, images, text
+from onnxgpu.errors import Error, InputError, UnsupportedError
+from onnxgpu.loader import Node
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = text.OPERATORS | images.OPERATORS | classical.OPERATORS
+
+
+def compute(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    function = _FUNCTIONS.get(node.op_type)
+    try:
+        with np.errstate(all="ignore"):
+            results = function(*inputs, **node.attributes) if function else classical.by_reference(node, inputs)
+    except Error:
+        raise
+    except NotImplementedError as error:
+        raise UnsupportedError(f"this form of the operator is not supported: {error}") from error
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = error.__cause__ or error  # onnx.reference wraps what its operators raise
+        raise InputError(f"its inputs do not fit its attributes: {cause}") from error
+    return [_normalised(x) for x in (results if isinstance(results, tuple) else [results])]
+
+
+def _normalised(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return np.asarray(value, object if value.dtype.kind == "U" else None, order="C")

@@ -1,0 +1,87 @@
+"""Checks what a caller passes to a session, and converts it to the values that a run takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.calls.data import Datum
+from onnxgpu.errors import InputError, UsageError
+from onnxgpu.feeds.check import check_names, check_shape, check_tensor, convert, inputs_by_name, is_optional
+from onnxgpu.loader import Graph, ValueInfo
+from onnxgpu.runtime.arrays import borrow
+from onnxgpu.runtime.device import Device
+
+
+class Intake:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._graph, self._device, self._inputs = graph, device, inputs_by_name(graph)
+        self._required = {info.name for info in graph.inputs}
+        self._absent = {info.name: None for info in graph.inputs if is_optional(info)}
+        self._accepted: dict[
+            str, tuple[np.dtype[Any], tuple[int, ...]]
+        ] = {}  # what each input last passed with as it was
+
+    def all_inputs(self, feeds: Mapping[str, Any]) -> dict[str, Datum]:
+        """An optional input that is left out is empty."""
+        if not isinstance(feeds, dict) and not isinstance(feeds, Mapping):
+            raise UsageError(f"inputs are given as a dict from names to arrays, not as a {type(feeds).__name__}")
+        if feeds.keys() != self._required:
+            check_names(feeds, self._graph)
+            feeds = {**self._absent, **feeds}
+        return self.some_inputs(feeds)
+
+    def some_inputs(self, feeds: Mapping[str, Any]) -> dict[str, Datum]:
+        """In the model's order."""
+        return {name: self._input(info, feeds[name]) for name, info in self._inputs.items() if name in feeds}
+
+    def _input(self, info: ValueInfo, value: Any) -> Datum:
+        if type(value) is np.ndarray and self._accepted.get(info.name) == (value.dtype, value.shape):
+            return value
+        accepted = self._value(info, value, info.type)
+        if accepted is value and isinstance(value, np.ndarray):
+            self._accepted[info.name] = (value.dtype, value.shape)
+        return accepted
+
+    def _value(self, info: ValueInfo, value: Any, declared: str) -> Datum:
+        container, _, inner = declared[:-1].partition("(")
+        if container == "optional":
+            return None if value is None else self._value(info, value, inner)
+        if container == "seq":
+            if not isinstance(value, list | tuple):
+                raise InputError(f"input {info.name!r} is a {info.type}; give a list")
+            # Exporters declare one item's shape at best.
+            items = [self._value(replace(info, shape=None), item, inner) for item in value]
+            return [item.copy() if isinstance(item, np.ndarray) else item for item in items]
+        if container == "map":
+            if not isinstance(value, Mapping):
+                raise InputError(f"input {info.name!r} is a {info.type}; give a dict")
+            return dict(zip(value, self._array(replace(info, shape=None), list(value.values())), strict=True))
+        if value is None:
+            raise InputError(f"input {info.name!r} is None, and the model needs a tensor")
+        if not isinstance(value, np.ndarray) and (borrowed := borrow(info.name, value, self._device)) is not None:
+            check_tensor(info, borrowed.dtype, borrowed.shape)
+            return borrowed
+        return self._array(info, value)
+
+    def _array(self, info: ValueInfo, value: Any) -> NDArray[Any]:
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"input {info.name!r} is not an array: {error}") from None
+        is_empty_list = not array.size and not isinstance(value, np.ndarray)  # which NumPy takes for floats
+        array = array.astype(info.dtype.numpy) if is_empty_list and info.dtype else convert(info, array)
+        check_shape(info, array.shape)
+        if array.dtype == object:
+            return np.array([_text(info.name, item) for item in array.flat], object).reshape(array.shape)
+        return array
+
+
+def _text(name: str, item: object) -> str:
+    if not isinstance(item, str | bytes):
+        raise InputError(f"input {name!r} must hold strings, and holds a {type(item).__name__}")
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)

@@ -1,0 +1,26 @@
+"""The operators that run in Python, between two segments. `onnxgpu.calls` computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxgpu.loader import Node
+from onnxgpu.ops.context import Value, tracer
+
+_TEXT_AND_IMAGES = "ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
+_CLASSICAL = """ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer
+    LabelEncoder LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler
+    TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
+
+HOST_OPERATORS = frozenset(
+    {("", name) for name in _TEXT_AND_IMAGES.split()} | {("ai.onnx.ml", name) for name in _CLASSICAL.split()}
+)
+
+
+def is_host_operator(node: Node) -> bool:
+    return (node.domain, node.op_type) in HOST_OPERATORS
+
+
+def in_python(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    count = max((position + 1 for position, name in enumerate(node.outputs) if name), default=0)
+    return tracer().call(inputs, count, is_host=True)

@@ -1,0 +1,51 @@
+"""Ordinary operators on strings. Those that only move or compare elements run on the device, on the handles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from onnxgpu.errors import ModelError, UnsupportedError
+from onnxgpu.ir.dtypes import STRING
+from onnxgpu.loader import Node
+from onnxgpu.ops import host, registry
+from onnxgpu.ops.context import Strings, Value, tensor_of
+
+ON_HANDLES = frozenset(
+    """CenterCropPad Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND NonZero OneHot Pad
+    RandomNormalLike RandomUniformLike Reshape Resize ReverseSequence Scatter ScatterElements ScatterND Shape Size Slice
+    SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Upsample Where""".split()  # noqa: SIM905
+)
+IN_PYTHON = frozenset({"Cast", "CastLike", "Unique"})
+
+
+def casts_to_strings(node: Node) -> bool:
+    return not node.domain and node.op_type == "Cast" and node.attributes.get("to") == STRING.code
+
+
+def _type_names(formals: Sequence[Any], count: int) -> list[str]:
+    """The last of a schema's parameters stands for any further ones."""
+    return [formals[min(position, len(formals) - 1)].type_str for position in range(count)]
+
+
+def _computes_on_elements(node: Node) -> bool:
+    interpolates = node.op_type in ("Resize", "Upsample") and node.attributes.get("mode", "nearest") != "nearest"
+    return interpolates or node.attributes.get("reduction", "none") != "none"
+
+
+def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    if not node.domain and node.op_type in IN_PYTHON:
+        return host.in_python(node, inputs)
+    if node.domain or node.op_type not in ON_HANDLES or _computes_on_elements(node):
+        raise UnsupportedError(f"{node.op_type} does not work on strings")
+    schema = onnx.defs.get_schema(node.op_type)  # later versions only add inputs and types
+    allowed = {x.type_param_str for x in schema.type_constraints if "tensor(string)" in x.allowed_type_strs}
+    given = [(name, x) for name, x in zip(_type_names(schema.inputs, len(inputs)), inputs, strict=True) if x]
+    of_strings = {name for name, x in given if isinstance(x, Strings)}
+    if not of_strings <= allowed or any(name in of_strings and not isinstance(x, Strings) for name, x in given):
+        raise ModelError("it is given strings where it takes numbers, or both where it takes one type")
+    results = registry.apply(node, [x and tensor_of(x) for x in inputs])
+    names = _type_names(schema.outputs, len(results))
+    return [Strings(tensor_of(x)) if name in of_strings else x for name, x in zip(names, results, strict=True)]

@@ -1,0 +1,249 @@
+"""One lowering of a whole model, cut into segments."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from onnxgpu.codegen.group import Storage
+from onnxgpu.errors import Error
+from onnxgpu.ir import build
+from onnxgpu.ir.dtypes import BOOL, INT64, STRING, UINT64, DType
+from onnxgpu.ir.expr import Number, symbol
+from onnxgpu.ir.sizes import Assumptions, Dim, current
+from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
+from onnxgpu.loader import Node
+from onnxgpu.ops.context import Held, Strings, Value, tensor_of
+from onnxgpu.plan.data import Body, BufferKind, Call, Form, Result, Segment
+from onnxgpu.planner.cone import Cone
+from onnxgpu.planner.emit import Destination, Emitted, emit_segment
+from onnxgpu.planner.feed import Feed, element_name, kind_name, size_name
+from onnxgpu.planner.lower import RANDOM_STATE, Lowering
+
+if TYPE_CHECKING:
+    from onnxgpu.planner.planner import Planner
+
+MOST_SUCCESSORS = 64
+
+_Written = dict[str, Tensor | Strings]  # what a segment writes for the host, by name
+
+
+class Trace:
+    """It retraces the segments that have run, to learn where they left tensors, and plans the rest."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        feeds: Mapping[str, Feed],
+        results: Mapping[str, Feed],
+        values: dict[str, Number],
+        path: Sequence[Segment],
+        run: Callable[[Segment], None],
+        is_specialised: bool,
+    ) -> None:
+        self.planner, self.feeds, self.path, self.run_segment = planner, feeds, path, run
+        self.arrived: Mapping[str, Feed] = ChainMap(feeds, results)  # type: ignore[arg-type]
+        self.is_specialised, self.siblings = is_specialised, planner.first_segments(feeds, is_specialised)
+        self.assumptions = Assumptions(values)
+        self.lowering = Lowering(self.assumptions, self, planner.strings, planner.options.allows("fusion"))
+        self.in_memory: dict[Tensor, Storage] = {}
+        self.depth = 0
+
+    def run(self) -> None:
+        written: _Written = {}
+        outputs = zip(self.planner.outputs, self._lower(), strict=True)
+        forms = tuple(_form(name, value, written, is_operand=False) for name, value in outputs)
+        emitted, results = self._emit("output", written, ())
+        if (state := self.lowering.generator) is not None:
+            # It comes last because later segments may compute again what earlier ones drew.
+            advanced = build.generate(state.shape, lambda i: state[i] + i.cast(UINT64))
+            emitted.launches += self._plan({advanced: Destination("input", RANDOM_STATE, is_dense=True)}).launches
+        self._finish(emitted, outputs=results, forms=forms)
+
+    def _lower(self) -> list[Value]:
+        self._enter_segment()
+        return self.lowering.lower(self.planner.graph, self._inputs(self.feeds), self.planner.outputs)
+
+    def _enter_segment(self) -> None:
+        if self.depth < len(self.path):
+            self.lowering.free = self.path[self.depth].free
+        else:
+            self.lowering.free = self.planner.free_symbols(self.feeds if self.is_specialised else {})
+
+    def _inputs(self, names: Iterable[str]) -> dict[str, Value]:
+        declared = {info.name: info.shape for info in (*self.planner.graph.inputs, *self.planner.graph.overridable)}
+        shared: dict[tuple[Any, int], tuple[str, Dim]] = {}
+
+        def size(input_name: str, axis: int, value: int) -> Dim:
+            name = size_name(input_name, axis)
+            if name not in self.lowering.free:
+                return self.assumptions.fixed(name)
+            label = dict(enumerate(declared.get(input_name) or ())).get(axis)
+            if (key := (label or axis, value)) not in shared:
+                shared[key] = name, self.assumptions.free_size(name)
+            self.assumptions.holds(symbol(name).eq(symbol(shared[key][0])))
+            return shared[key][1]
+
+        def value(name: str, feed: Feed) -> Value:
+            if feed.dtype is None:
+                return None if feed.is_absent else Held(name)
+            shape = [size(name, *axis) for axis in enumerate(feed.shape)]
+            tensor = Tensor(shape, INT64 if feed.dtype is STRING else feed.dtype, Input(name))
+            return Strings(tensor) if feed.dtype is STRING else tensor
+
+        return {name: value(name, self.arrived[name]) for name in names}
+
+    def host_value(self, input_name: str, offset: int) -> str | None:
+        feed = self.arrived.get(input_name)
+        if feed is None or not feed.shows_values:
+            return None
+        self.assumptions.values.update(self.planner.note_read(input_name, feed))
+        return element_name(input_name, offset)
+
+    def read(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> Sequence[str]:
+        written: _Written = {f"read {self.depth} {number}": x for number, x in enumerate(wanted)}
+        self._cut(written, live, "reads", reason=reason)
+        self._enter_segment()
+        return list(written)
+
+    def call(
+        self,
+        node: Node,
+        operands: Sequence[Value],
+        count: int,
+        live: Iterable[Tensor],
+        body: Body | None,
+        is_host: bool,
+    ) -> tuple[Value, ...]:
+        written: _Written = {}
+        forms = tuple(_form(f"operand {self.depth} {i}", x, written, is_operand=True) for i, x in enumerate(operands))
+        call = Call(node, tuple(f"{node.name} result {self.depth} {i}" for i in range(count)), body, is_host)
+        why = "runs in Python" if is_host else "repeats its body" if body else "works on a sequence of any length"
+        self._cut(written, live, "outputs", reason=f"{node} {why}", call=call, forms=forms)
+        self.planner.observe({name: self.arrived[name] for name in call.results})
+        self._enter_segment()
+        for name in call.results:  # first, since the symbols that other guards ask for exist only if these hold
+            self.assumptions.fixed(kind_name(name))
+        return tuple(self._inputs(call.results).values())
+
+    def _cut(self, written: _Written, live: Iterable[Tensor], field: str, **fields: Any) -> None:
+        """Ends a segment, whose `field` lists what it has written."""
+        if self.depth < len(self.path):
+            segment = self.path[self.depth]
+            self.assumptions.take_guards()
+            self.lowering.notes.clear()
+        else:
+            wanted = [tensor_of(x) for x in written.values()]
+            kept = self._worth_keeping(wanted, live)
+            emitted, fields[field] = self._emit("kept", written, kept)
+            where = {
+                x.serial: emitted.storages[x] for x in (*kept, *wanted) if x in emitted.storages and not x.is_constant
+            }
+            segment = self._finish(emitted, kept=where, numbering=self.lowering.numbering, **fields)
+        # An operator may choose its method by the current sizes. Then the numbers differ, and nothing is reused.
+        if segment.numbering == self.lowering.numbering:
+            self.in_memory.update((self.lowering.tensors[serial], where) for serial, where in segment.kept.items())
+        self.siblings = segment.successors
+        self.depth += 1
+
+    def _worth_keeping(self, wanted: Sequence[Tensor], live: Iterable[Tensor]) -> list[Tensor]:
+        """What this segment computes and later ones may read. Anything else that they need, they compute again."""
+        cone = Cone(wanted, self.in_memory)
+        computed = {tensor for primitive in cone.primitives() for tensor in primitive.outputs}
+        kept, seen, pending = [], set(), list(live)
+        while pending:
+            tensor = pending.pop()
+            if tensor in seen or tensor.is_constant or cone.is_given(tensor):
+                continue
+            seen.add(tensor)
+            if tensor in computed and not (isinstance(tensor.primitive, Map) and tensor.primitive.is_free):
+                kept.append(tensor)
+            else:
+                pending.extend(tensor.primitive.inputs)
+        return sorted(kept, key=lambda tensor: tensor.serial or 0)
+
+    def _emit(self, kind: BufferKind, written: _Written, kept: Sequence[Tensor]) -> tuple[Emitted, tuple[Result, ...]]:
+        destinations: dict[Tensor, Destination] = {}
+        for name, value in written.items():
+            tensor = tensor_of(value)
+            is_given = isinstance(tensor.primitive, Input | Constant) or tensor in self.in_memory
+            if is_given or tensor.is_constant or tensor in destinations:
+                origin, tensor = tensor.origin, build.stored(tensor)
+                tensor.is_constant, tensor.origin = False, origin
+            destinations[tensor] = Destination(kind, name, is_dense=True)
+        roots = list(destinations)
+        for number, tensor in enumerate(kept):
+            destinations.setdefault(tensor, Destination("kept", f"kept {self.depth} {number}", is_dense=False))
+        emitted = self._plan(destinations)
+        results = []
+        for (name, value), root in zip(written.items(), roots, strict=True):
+            dtype = _dtype_of(value)
+            known = tensor_of(value).elements if dtype.is_integer or dtype is BOOL else None
+            results.append(Result(name, emitted.storages[root].buffer, dtype, root.extents, known))
+        return emitted, tuple(results)
+
+    def _plan(self, destinations: Mapping[Tensor, Destination]) -> Emitted:
+        planner = self.planner
+        return emit_segment(destinations, self.in_memory, planner.options, self.assumptions, planner.constant_key)
+
+    def _finish(self, emitted: Emitted, **fields: Any) -> Segment:
+        segment = Segment(
+            self.assumptions.take_guards(),
+            tuple(emitted.prologue),
+            tuple(emitted.launches),
+            free=self.lowering.free,
+            node_notes=dict(self.lowering.notes),
+            remarks=tuple(emitted.remarks),
+            **fields,
+        )
+        self.lowering.notes.clear()
+        self.siblings.append(segment)
+        del self.siblings[:-MOST_SUCCESSORS]
+        self.run_segment(segment)
+        return segment
+
+
+def _dtype_of(value: Value) -> DType:
+    return STRING if isinstance(value, Strings) else tensor_of(value).dtype
+
+
+def _form(name: str, value: Value, written: _Written, is_operand: bool) -> Form:
+    """Where the host will find a value. Tensors that the segment has to write for that are added to `written`."""
+    if value is None or isinstance(value, Held):
+        return None if value is None else value.name
+    if isinstance(value, list):
+        return tuple(_form(f"{name}[{i}]", item, written, is_operand) for i, item in enumerate(value))
+    source = tensor_of(value).primitive
+    if isinstance(source, Input) and (is_operand or isinstance(value, Strings)):
+        return source.name
+    if isinstance(source, Constant) and is_operand and isinstance(value, Tensor):
+        return source.array
+    written.setdefault(name, value)
+    return list(written).index(name)
+
+
+class _NeedsARunError(Exception):
+    pass
+
+
+class Outline(Trace):
+    """Lowers a model for its outputs' types and shapes alone."""
+
+    def __init__(self, planner: Planner, feeds: Mapping[str, Feed]) -> None:
+        super().__init__(planner, feeds, {}, planner.symbols(feeds), (), lambda _: None, is_specialised=True)
+
+    def _cut(self, *_: Any, **__: Any) -> NoReturn:
+        raise _NeedsARunError
+
+    def outputs(self) -> list[Feed] | None:
+        try:
+            values = self._lower()
+        except (_NeedsARunError, Error):
+            return None
+        return [
+            Feed(_dtype_of(x), tuple(map(current, tensor_of(x).shape)))
+            if isinstance(x, Tensor | Strings)
+            else Feed(None, (), is_absent=x is None)
+            for x in values
+        ]
