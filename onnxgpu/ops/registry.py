@@ -87,8 +87,8 @@ def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
 
 def _through_function_body(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     tensors = [x if isinstance(x, Tensor) else None for x in inputs]
-    shapes = [x and [size if isinstance(size, int) else None for size in x.shape] for x in tensors]
-    body = function_body(node, [x and x.dtype for x in tensors], shapes)
+    shapes = [[size if isinstance(size, int) else None for size in x.shape] if x else None for x in tensors]
+    body = function_body(node, [x.dtype if x else None for x in tensors], shapes)
     if body is None:
         raise UnsupportedError(refusal(node))
     given = [x for x, name in zip(inputs, node.inputs, strict=True) if name]

@@ -104,7 +104,7 @@ def split_to_sequence(x: Value, split: Value = None, *, axis: int = 0, keepdims:
     axis = axis_of(axis, tensor_of(x).rank)
     size, operand = tensor_of(x).shape[axis], None if split is None else tensor_of(split)
     if operand is not None and operand.rank:
-        count = operand.size
+        count: Dim | None = operand.size
     else:
         chunk = 1 if operand is None else operand.elements[0].attr if operand.is_constant and operand.elements else None
         count = None if chunk is None else ceil_div(size, max(chunk, 1))

@@ -32,7 +32,7 @@ def _type_names(formals: Sequence[Any], count: int) -> list[str]:
 
 def _computes_on_elements(node: Node) -> bool:
     interpolates = node.op_type in ("Resize", "Upsample") and node.attributes.get("mode", "nearest") != "nearest"
-    return interpolates or node.attributes.get("reduction", "none") != "none"
+    return bool(interpolates or node.attributes.get("reduction", "none") != "none")
 
 
 def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -28,4 +28,4 @@ class StringTable:
         return np.array([handles.setdefault(x, len(handles)) for x in strings.flat], np.int64).reshape(strings.shape)
 
     def decode(self, handles: NDArray[Any]) -> NDArray[Any]:
-        return np.array(list(self._handles), object)[handles.ravel()].reshape(handles.shape)
+        return np.array(list(self._handles), object).take(handles.ravel()).reshape(handles.shape)

@@ -41,7 +41,7 @@ class Feed(NamedTuple):
     def kind(self) -> int:
         """Equal for feeds that differ in nothing but sizes and values."""
         code = 0 if self.dtype is None else self.dtype.code
-        return code << 16 | len(self.shape) << 2 | (self.elements is not None) << 1 | self.is_absent
+        return code << 16 | len(self.shape) << 1 | self.is_absent
 
 
 def size_name(input_name: str, axis: int) -> str:
@@ -52,9 +52,15 @@ def kind_name(input_name: str) -> str:
     return f"kind {input_name}"
 
 
+def shown_name(input_name: str) -> str:
+    return f"shown {input_name}"
+
+
 def element_name(input_name: str, offset: int) -> str:
     return value_name(f"value {input_name}", offset)
 
 
 def element_values(input_name: str, feed: Feed) -> dict[str, Number]:
-    return {element_name(input_name, offset): value for offset, value in enumerate(feed.elements or ())}
+    """Whether the host has the values, and if so the values."""
+    values = {element_name(input_name, offset): value for offset, value in enumerate(feed.elements or ())}
+    return {shown_name(input_name): int(feed.shows_values), **values}

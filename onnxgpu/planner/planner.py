@@ -14,10 +14,10 @@ from onnxgpu.loader import Graph
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.plan.options import Options
 from onnxgpu.plan.strings import StringTable
-from onnxgpu.planner.feed import Feed, element_name, element_values, kind_name, size_name
+from onnxgpu.planner.feed import MOST_HOST_ELEMENTS, Feed, element_name, element_values, kind_name, size_name
 from onnxgpu.planner.trace import Outline, Trace
 
-__all__ = ["Feed", "Planner", "all_constants", "size_name"]
+__all__ = ["MOST_HOST_ELEMENTS", "Feed", "Planner", "all_constants", "size_name"]
 
 MOST_PLANS_OF_A_BODY = 64
 
@@ -82,7 +82,7 @@ class Planner:
         return frozenset(self._free.difference(self.symbols(fixed)))
 
     def note_read(self, name: str, feed: Feed) -> dict[str, Number]:
-        """Planning has come to depend on an input's values."""
+        """Planning has asked for an input's values."""
         self._read_inputs.add(name)
         values = element_values(name, feed)
         for symbol, value in values.items():

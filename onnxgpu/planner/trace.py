@@ -18,7 +18,7 @@ from onnxgpu.ops.context import Held, Strings, Value, tensor_of
 from onnxgpu.plan.data import Body, BufferKind, Call, Form, Result, Segment
 from onnxgpu.planner.cone import Cone
 from onnxgpu.planner.emit import Destination, Emitted, emit_segment
-from onnxgpu.planner.feed import Feed, element_name, kind_name, size_name
+from onnxgpu.planner.feed import Feed, element_name, kind_name, shown_name, size_name
 from onnxgpu.planner.lower import RANDOM_STATE, Lowering
 
 if TYPE_CHECKING:
@@ -95,11 +95,11 @@ class Trace:
         return {name: value(name, self.arrived[name]) for name in names}
 
     def host_value(self, input_name: str, offset: int) -> str | None:
-        feed = self.arrived.get(input_name)
-        if feed is None or not feed.shows_values:
+        if (feed := self.arrived.get(input_name)) is None:
             return None
         self.assumptions.values.update(self.planner.note_read(input_name, feed))
-        return element_name(input_name, offset)
+        # This guard comes before any on the values, which exist only if it holds.
+        return element_name(input_name, offset) if self.assumptions.fixed(shown_name(input_name)) else None
 
     def read(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> Sequence[str]:
         written: _Written = {f"read {self.depth} {number}": x for number, x in enumerate(wanted)}
