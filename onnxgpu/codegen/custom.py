@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Context, Storage
 from onnxgpu.codegen.writer import KernelWriter
+from onnxgpu.ir.build import stored
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ONE, Expr, Operand
 from onnxgpu.ir.scalar import to_expr
 from onnxgpu.ir.sizes import Dim
-from onnxgpu.ir.tensor import Custom, Tensor
+from onnxgpu.ir.tensor import Custom, Layout, Map, Tensor
 from onnxgpu.plan.data import Buffer, Launch
 
 
@@ -64,5 +65,6 @@ def custom(
     emit: Callable[[CustomCall], Sequence[Launch]],
 ) -> tuple[Tensor, ...]:
     """Tensors of the given shapes and types, which the launches of `emit` compute. None of the inputs is empty."""
-    primitive = Custom(inputs, emit)
+    # A stated layout makes a map write what the kernel reads, in its own type whatever the precision.
+    primitive = Custom([stored(x, Layout()) if isinstance(x.primitive, Map) else x for x in inputs], emit)
     return tuple(Tensor(shape, dtype, primitive) for shape, dtype in outputs)

@@ -21,7 +21,9 @@ from onnxgpu.ops.registry import op
 
 def last_total(running: Tensor, keep: Sequence[Tensor] = ()) -> Dim:
     """The end of a vector of running sums. Reading it ends the segment, past which `keep` lasts too."""
-    return sizes(views.slice_axis(running, 0, running.shape[0] - 1, 1), keep=[running, *keep])[0]
+    # Not a slice, which planning would first try to evaluate, fixing a symbolic length for the sake of it.
+    total = build.scatter((1,), (1,), lambda i: ([i], running[running.shape[0] - 1]))
+    return sizes(total, keep=[running, *keep])[0]
 
 
 def rising_offsets(running: Tensor, count: Dim) -> Tensor:

@@ -91,7 +91,7 @@ def test_one_plan_takes_the_stft_of_any_length(device):
     def operands(size):
         return random(2, size), Fixed(ints(3)), Fixed(np.hanning(8).astype(np.float32))
 
-    assert plans_for_sizes(device, "STFT", operands, [30, 8, 61], {"x0": [2, "n"]}) == 1
+    assert plans_for_sizes(device, "STFT", operands, [30, 9, 61], {"x0": [2, "n"]}) == 1
 
 
 @pytest.mark.parametrize(

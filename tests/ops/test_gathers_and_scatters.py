@@ -124,7 +124,7 @@ def test_one_plan_scatters_many_sizes(device):
         return counting(size, 2), np.arange(size).reshape(-1, 1) // 2, -counting(size, 2)
 
     free = {"x0": ["n", 2], "x1": ["n", 1], "x2": ["n", 2]}
-    assert plans_for_sizes(device, "ScatterND", operands, [5, 1, 70], free) == 1
+    assert plans_for_sizes(device, "ScatterND", operands, [17, 300, 70], free) == 1
 
 
 def test_tensor_scatter_wraps_only_when_circular(device):

@@ -5,7 +5,7 @@ import pytest
 
 import onnxgpu
 from onnxgpu.errors import IndexOutOfRangeError
-from tests.graphs import assert_same, random
+from tests.graphs import assert_same, model_of, node, random
 from tests.ops.lone_node import (
     Fixed,
     agrees,
@@ -44,6 +44,10 @@ def test_log_cum_sum_exp_keeps_infinities(device):
 def test_non_zero_counts_nan_and_imaginary_parts(device):
     x = np.array([[0, 1j, -0.0], [np.nan, 0, 2]], np.complex128)
     assert run(device, "NonZero", x).tolist() == [[0, 1, 1], [1, 0, 2]]
+
+
+def test_one_plan_finds_the_non_zeros_of_many_lengths(device):
+    assert plans_for_sizes(device, "NonZero", lambda n: [with_ties(n, spread=2)], [40, 300, 77], {"x0": ["n"]}) == 1
 
 
 def test_compress_serves_any_count(device):
@@ -111,6 +115,14 @@ def test_suppression_agrees_with_onnxruntime_for_any_settings(device):
     for limit, overlap, least in (2**62, 0.3, -1), (130, 0.1, 0.5), (5, 0.5, 2):
         settings = ints([limit]), np.float32([overlap]), np.float32([least])
         agrees_with_onnxruntime(device, "NonMaxSuppression", boxes, scores, *settings)
+
+
+def test_box_areas_may_exceed_half_precision(device):
+    feeds = {"x": np.float32([[[0, 0, 600, 600], [0, 0, 600, 590]]]), "scores": np.float32([[[0.5, 0.9]]])}
+    nodes = [node("MatMul", "x eye", "boxes"), node("NonMaxSuppression", "boxes scores limit overlap", "y")]
+    constants = {"eye": np.eye(4, dtype=np.float32), "limit": ints(9), "overlap": np.float32(0.5)}
+    with onnxgpu.Session(model_of(nodes, feeds, constants), device=device, precision="fp16") as session:
+        assert session.run(None, feeds)[0].tolist() == [[0, 0, 1]]
 
 
 @pytest.mark.parametrize(
