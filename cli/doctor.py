@@ -33,7 +33,7 @@ def doctor(require_gpu: bool, as_json: bool) -> None:
 
 
 def _print_diagnosis(diagnosis: Diagnosis) -> None:
-    rows = []
+    rows: list[tuple[str, str, str]] = []
     for check in diagnosis.checks:
         rows.append((check.name, check.status, check.finding))
         if check.remedy:

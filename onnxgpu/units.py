@@ -1,10 +1,12 @@
-"""Quantities as short text, with three significant digits."""
+"""Quantities as short text, with up to three significant digits."""
 
 
 def figure(value: float) -> str:
     if value == 0 or value >= 99.95:
         return f"{value:,.0f}"
-    return f"{value:.1f}" if value >= 9.995 else f"{value:.2f}" if value >= 0.09995 else f"{value:.3f}"
+    if abs(value) < 0.09995:
+        return f"{value:.2g}" if value >= 0.001 else f"{value:.1g}"
+    return f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
 
 
 def byte_size(nbytes: float) -> str:

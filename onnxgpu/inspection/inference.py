@@ -1,0 +1,81 @@
+"""Types and shapes of inner values by the standard's own inference, which also reaches past an unsupported node."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxgpu.errors import UnsupportedError
+from onnxgpu.ir import dtypes
+from onnxgpu.loader import Graph, Model, Node, ValueInfo
+from onnxgpu.profiling.nodes import all_nodes
+
+MOST_SHAPE_ELEMENTS = 64  # larger constants decide no shapes, so their values are left out
+
+
+def inferred_tensors(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ValueInfo]:
+    """Those of known type, by name. `shapes` replaces the declared shapes of inputs."""
+    opsets = {node.domain: node.opset for node in all_nodes(model.graph)} | model.opsets
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    try:
+        proto = helper.make_model(_outline(model.graph, shapes), opset_imports=imports)
+        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, TypeError, RuntimeError):
+        return {}
+    return {info.name: info for info in _tensors(proto.graph)}
+
+
+def _outline(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> onnx.GraphProto:
+    """The graph without its weights and its declared output shapes."""
+    small = {name: x for name, x in graph.constants.items() if x.size <= MOST_SHAPE_ELEMENTS}
+    weights = [
+        helper.make_tensor_value_info(name, dtypes.from_numpy(array.dtype).code, array.shape)
+        for name, array in graph.constants.items()
+        if name not in small
+    ]
+    return helper.make_graph(
+        list(map(_node, graph.nodes)),
+        "outline",
+        [_declared(info, shapes.get(info.name, info.shape)) for info in graph.inputs],
+        [_declared(info, None) for info in graph.outputs],
+        [numpy_helper.from_array(array, name) for name, array in small.items()],
+        value_info=weights,
+    )
+
+
+def _declared(info: ValueInfo, shape: Any) -> onnx.ValueInfoProto:
+    if info.dtype is None or not info.is_tensor:
+        return helper.make_empty_tensor_value_info(info.name)
+    return helper.make_tensor_value_info(info.name, info.dtype.code, shape)
+
+
+def _node(node: Node) -> onnx.NodeProto:
+    proto = helper.make_node(node.op_type, node.inputs, node.outputs, domain=node.domain)
+    for name, value in node.attributes.items():
+        with contextlib.suppress(TypeError, ValueError):  # an empty list or a type, which decide no tensor's shape
+            proto.attribute.append(helper.make_attribute(name, _attribute(value)))
+    return proto
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, Graph):
+        return _outline(value, {})
+    return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[ValueInfo]:
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        tensor = value.type.tensor_type
+        sizes = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
+        with contextlib.suppress(UnsupportedError):  # not a tensor, or of no known type
+            dtype = dtypes.from_code(tensor.elem_type)
+            yield ValueInfo(value.name, dtype, sizes if tensor.HasField("shape") else None, f"tensor({dtype.name})")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _tensors(attribute.g)

@@ -1,0 +1,144 @@
+"""All that can be said of a model without running it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from onnxgpu import loader, ops
+from onnxgpu.errors import Error, UnsupportedError
+from onnxgpu.feeds import FeedRequest, assemble, check_names
+from onnxgpu.feeds.check import conform_value, inputs_by_name
+from onnxgpu.inspection.obstacles import Obstacle, find_obstacles, needed_nodes, operator_name, reason_in
+from onnxgpu.inspection.planning import PlanReport, report_plan
+from onnxgpu.ir import dtypes
+from onnxgpu.loader import Dimension, Graph, Model, ValueInfo
+from onnxgpu.plan.options import Options, target_named
+from onnxgpu.planner.feed import Feed
+from onnxgpu.profiling.nodes import NodeLabel, all_nodes, subgraphs_of
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    type: str
+    shape: tuple[Dimension, ...] | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Initializers and constants, as they stand in memory once loaded."""
+
+    type: str
+    tensors: int
+    elements: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str | None
+    producer: str
+    opsets: dict[str, int]
+    metadata: dict[str, str]
+    inputs: list[Declared]
+    inputs_with_defaults: list[Declared]
+    outputs: list[Declared]
+    operators: dict[str, int]  # counted over all subgraphs, the commonest first
+    weights: list[Weights]
+    host_nodes: list[NodeLabel]
+    unsupported: list[Obstacle]
+    plan: PlanReport | None
+    why_no_plan: str | None  # where the inputs stand in the way, and nothing unsupported does
+
+
+def inspect(
+    model: loader.Source | Model,
+    feeds: Mapping[str, Any] | None = None,
+    *,
+    arch: str = "sm_90a",
+    precision: str = "tf32",
+    tier: str | None = None,
+    disable: Iterable[str] = (),
+) -> Inspection:
+    """Plans for `feeds`. Without them it takes free sizes as 1, and reports rather than raises if that fails."""
+    model = model if isinstance(model, Model) else loader.load(model)
+    graph, options = model.graph, Options(target_named(arch), precision, tier or "wgmma", frozenset(disable))
+    described: dict[str, Feed] = {}
+    plan = failure = None
+    try:
+        described = _describe_feeds(graph, feeds)
+        plan = report_plan(graph, described, options)
+    except Error as error:
+        failure = error
+
+    unsupported = []
+    if plan is None or plan.cut or any(map(subgraphs_of, graph.nodes)):  # or else the plan has tried every node
+        unsupported = find_obstacles(model, {name: feed.shape for name, feed in described.items()}, options)
+    if isinstance(failure, UnsupportedError) and not any(failure.node in x.nodes for x in unsupported):
+        unsupported += _obstacles_from(failure, graph, unsupported)
+    if failure is not None and feeds is not None and not unsupported:
+        raise failure
+    return Inspection(
+        model.path,
+        model.producer,
+        {domain or "ai.onnx": version for domain, version in model.opsets.items()},
+        model.metadata,
+        list(map(_declared, graph.inputs)),
+        list(map(_declared, graph.overridable)),
+        list(map(_declared, graph.outputs)),
+        dict(Counter(map(operator_name, all_nodes(graph))).most_common()),
+        _weights(graph),
+        [NodeLabel(node.name, node.op_type) for node, _ in needed_nodes(graph, {}) if ops.support(node) == "host"],
+        unsupported,
+        plan,
+        str(failure) if failure is not None and not unsupported else None,
+    )
+
+
+def _describe_feeds(graph: Graph, feeds: Mapping[str, Any] | None) -> dict[str, Feed]:
+    if feeds is None:
+        feeds = assemble(graph, FeedRequest(), _ignore).values
+    check_names(feeds, graph)
+    given = {name: info for name, info in inputs_by_name(graph).items() if name in feeds}
+    return {name: Feed.describe(conform_value(info, feeds[name], _ignore)) for name, info in given.items()}
+
+
+def _ignore(notice: str) -> None:
+    pass
+
+
+def _obstacles_from(error: UnsupportedError, graph: Graph, known: list[Obstacle]) -> list[Obstacle]:
+    """What stopped the whole model's plan, unless it only repeats a refusal inside a subgraph."""
+    if any(obstacle.reason in str(error) for obstacle in known):
+        return []
+    node = next((node for node in all_nodes(graph) if node.name == error.node), None)
+    if node is None:
+        return [Obstacle("use", "(model)", str(error), ())]
+    return [Obstacle("use", operator_name(node), reason_in(error, node), (node.name,))]
+
+
+def _declared(info: ValueInfo) -> Declared:
+    return Declared(info.name, repr(info.dtype) if info.is_tensor and info.dtype else info.type or "?", info.shape)
+
+
+def _constants(graph: Graph) -> Iterator[NDArray[Any]]:
+    yield from graph.constants.values()
+    for node in graph.nodes:
+        for subgraph in subgraphs_of(node):
+            yield from _constants(subgraph)
+
+
+def _weights(graph: Graph) -> list[Weights]:
+    by_type: dict[str, list[NDArray[Any]]] = {}
+    for array in {id(array): array for array in _constants(graph)}.values():
+        by_type.setdefault(repr(dtypes.from_numpy(array.dtype)), []).append(array)
+    weights = [
+        Weights(name, len(arrays), sum(x.size for x in arrays), sum(x.nbytes for x in arrays))
+        for name, arrays in by_type.items()
+    ]
+    return sorted(weights, key=lambda entry: -entry.nbytes)

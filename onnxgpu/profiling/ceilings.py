@@ -1,0 +1,62 @@
+"""The most that a GPU can move and compute, from its attributes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxgpu.runtime.cuda import CudaDevice
+from onnxgpu.runtime.device import Device
+
+Bound = Literal["memory", "arithmetic", "latency"]
+
+LAUNCH_US = 1.1  # an empty kernel in a graph, on an H100
+
+# Dense operations of one multiprocessor in one cycle, with a multiply-add as two. Tensor cores sum in 32 bits.
+_AMPERE_GRAPHICS = {"fp64": 4, "fp32": 256, "tf32": 512, "fp16": 1024, "int8": 2048}
+_BLACKWELL = {"fp64": 128, "fp32": 256, "tf32": 4096, "fp16": 8192, "int8": 16384}
+_OPERATIONS_PER_CYCLE = {
+    75: {"fp64": 4, "fp32": 128, "fp16": 1024, "int8": 2048},
+    80: {"fp64": 64, "fp32": 128, "tf32": 1024, "fp16": 2048, "int8": 4096},
+    86: _AMPERE_GRAPHICS,
+    87: {"fp64": 4, "fp32": 256, "tf32": 1024, "fp16": 2048, "int8": 4096},
+    89: _AMPERE_GRAPHICS,
+    90: {"fp64": 128, "fp32": 256, "tf32": 2048, "fp16": 4096, "int8": 8192},
+    100: _BLACKWELL,
+    120: _AMPERE_GRAPHICS,
+}
+_HALVED_ON_GEFORCE = ("tf32", "fp16")
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    gigabytes_per_second: float
+    teraflops: dict[str, float]  # by kind of arithmetic; empty for an architecture whose rates are not known
+
+    def bound(self, nbytes: int, flops: int | None, arithmetic: str | None) -> Bound:
+        """The limit that allows the least speed for this work."""
+        rate = self.teraflops.get(arithmetic or "")
+        least_us: dict[Bound, float] = {
+            "latency": LAUNCH_US,
+            "memory": nbytes / self.gigabytes_per_second / 1e3,
+            "arithmetic": flops / rate / 1e6 if flops and rate else 0,
+        }
+        return max(least_us, key=least_us.__getitem__)
+
+
+def ceilings_of(device: Device) -> Ceilings | None:
+    """None for the host, and for a GPU that does not report its memory's speed."""
+    if not isinstance(device, CudaDevice):
+        return None
+    transfers_per_second = 2e3 * device.attribute("MEMORY_CLOCK_RATE")  # kHz, and two transfers a cycle
+    bandwidth = transfers_per_second * device.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    if not bandwidth:
+        return None
+    cycles_per_second = 1e3 * device.attribute("CLOCK_RATE") * device.target.multiprocessors
+    teraflops = {
+        kind: operations
+        * cycles_per_second
+        / (2e12 if "GeForce" in device.name and kind in _HALVED_ON_GEFORCE else 1e12)
+        for kind, operations in _OPERATIONS_PER_CYCLE.get(device.target.capability, {}).items()
+    }
+    return Ceilings(bandwidth / 1e9, teraflops)

@@ -1,0 +1,124 @@
+"""What became of each of a model's nodes in a Plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxgpu.loader import Graph, Node
+from onnxgpu.plan.data import Launch, Segment
+
+# Every node has one of these fates.
+FATES = {
+    "launch": "computed in a launch",
+    "folded": "worked out once, before the first run",
+    "view": "only changes how a tensor is indexed",
+    "host": "runs on the host",
+    "control": "chooses a branch, repeats a body or arranges a sequence",
+    "skipped": "in a branch or loop body that did not run",
+    "removed": "no output needs its values, or it changes nothing",
+    "unplanned": "lies beyond the first cut",
+}
+_FATE_OF_NOTE = {"unused": "removed", "call": "control"}
+
+_PRODUCTS = ("Attention", "Conv", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN")
+_REDUCTIONS = ("Norm", "Softmax", "Reduce", "Pool", "Arg", "Cum", "TopK", "Scatter", "NonZero", "Loss", "LRN")
+
+
+@dataclass(frozen=True)
+class NodeLabel:
+    name: str
+    op_type: str
+
+
+@dataclass(frozen=True)
+class NodeAccount:
+    name: str
+    op_type: str
+    fate: str
+    launches: tuple[int, ...]  # by their numbers, counted over all segments
+
+
+def subgraphs_of(node: Node) -> list[Graph]:
+    values = (item for x in node.attributes.values() for item in (x if isinstance(x, list) else [x]))
+    return [value for value in values if isinstance(value, Graph)]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for subgraph in subgraphs_of(node):
+            yield from all_nodes(subgraph)
+
+
+class Ledger:
+    """The nodes of a graph and its subgraphs, against the segments of one run, or against its first ones."""
+
+    def __init__(self, graph: Graph, segments: Sequence[Segment], *, is_whole: bool = True) -> None:
+        self._graph, self._is_whole = graph, is_whole
+        self._nodes = {node.name: node for node in all_nodes(graph)}
+        self._order = {name: position for position, name in enumerate(self._nodes)}
+        self._notes = {name: note for segment in segments for name, note in segment.node_notes.items()}
+        self._in_prologue = {name for segment in segments for launch in segment.prologue for name in launch.nodes}
+        self._members: dict[tuple[str, ...], list[Node]] = {}  # a launch shares its nodes with its copies and variants
+        self._products: set[Node] = set()  # whose multiplying has been found in a launch
+        self._leaders: set[Node] = set()
+        launches = [launch for segment in segments for launch in segment.launches]
+        for launch in sorted(launches, key=lambda launch: launch.flops is None):
+            self._choose_leader(launch)
+        self._launches: defaultdict[str, list[int]] = defaultdict(list)
+        for number, launch in enumerate(launches):
+            for node in self.nodes_of(launch):
+                self._launches[node.name].append(number)
+
+    def nodes_of(self, launch: Launch) -> tuple[NodeLabel, ...]:
+        """The one that its time is put down to comes first, and then the others in the model's order.
+
+        A product's neighbours take in the views of its operands and result, which does not make it one of theirs.
+        """
+        nodes = self._members.get(launch.nodes, [])
+        kept = [*nodes[:1], *(node for node in nodes[1:] if node not in self._products)]
+        return tuple(NodeLabel(node.name, node.op_type) for node in kept)
+
+    def _choose_leader(self, launch: Launch) -> None:
+        names = sorted(self._nodes.keys() & launch.nodes, key=self._order.__getitem__)
+        if not names or launch.nodes in self._members:
+            return
+        nodes, multiplies = [self._nodes[name] for name in names], launch.flops is not None
+        leader = min(nodes, key=lambda node: (self._lightness(node, multiplies), node in self._leaders))
+        self._members[launch.nodes] = sorted(nodes, key=lambda node: node is not leader)
+        self._leaders.add(leader)
+        if multiplies:
+            self._products.add(leader)
+
+    def _lightness(self, node: Node, multiplies: bool) -> int:
+        if self._notes.get(node.name) in ("view", "folded"):
+            return 4
+        if node in self._products and not multiplies:
+            return 3
+        if node.op_type == "BatchNormalization":  # at inference it reduces nothing
+            return 2
+        if any(word in node.op_type for word in _PRODUCTS):
+            return 0
+        return 1 if any(word in node.op_type for word in _REDUCTIONS) else 2
+
+    def accounts(self) -> list[NodeAccount]:
+        return list(self._accounts(self._graph, "removed"))
+
+    def _accounts(self, graph: Graph, otherwise: str) -> Iterator[NodeAccount]:
+        for node in graph.nodes:
+            fate = self._fate(node, otherwise if self._is_whole else "unplanned")
+            yield NodeAccount(node.name, node.op_type, fate, tuple(self._launches.get(node.name, ())))
+            for subgraph in subgraphs_of(node):
+                names = [inner.name for inner in all_nodes(subgraph)]
+                has_run = any(name in self._launches or name in self._notes for name in names)
+                yield from self._accounts(subgraph, "removed" if has_run or fate == "removed" else "skipped")
+
+    def _fate(self, node: Node, otherwise: str) -> str:
+        if node.name in self._launches:
+            return "launch"
+        note = self._notes.get(node.name, "folded" if node.name in self._in_prologue else None)
+        if subgraphs_of(node) and note != "unused" and (note or otherwise == "removed"):
+            return "control"
+        return otherwise if note is None else _FATE_OF_NOTE.get(note, note)

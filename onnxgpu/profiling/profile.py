@@ -1,0 +1,247 @@
+"""The time of each launch in a model's run, beside the work that it does and the nodes that it stands for."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxgpu.errors import UsageError
+from onnxgpu.execution import Execution, Step
+from onnxgpu.ir.traverse import Evaluator
+from onnxgpu.plan.data import Launch
+from onnxgpu.profiling.bench import time_calls
+from onnxgpu.profiling.ceilings import Bound, Ceilings, ceilings_of
+from onnxgpu.profiling.nodes import Ledger, NodeAccount, NodeLabel
+from onnxgpu.profiling.work import arithmetic_of, bytes_moved
+from onnxgpu.runtime.timing import time_launches
+from onnxgpu.session import Binding, Session
+
+GPU_ROUNDS, HOST_ROUNDS = 50, 3
+NO_OPERATOR = "(copy)"  # a launch that only moves an input or a constant to an output
+
+
+@dataclass(frozen=True)
+class LaunchProfile:
+    """Time, bytes and FLOPs are those of one launch, which a loop may repeat in a run."""
+
+    number: int
+    segment: int
+    repeats: int
+    time_us: float
+    operator: str  # the type of its first node, which its time is put down to
+    nodes: tuple[NodeLabel, ...]
+    kernel: str
+    detail: str
+    nbytes: int
+    flops: int | None  # counted for matrix products
+    arithmetic: str | None
+    gigabytes_per_second: float | None
+    teraflops: float | None
+    bandwidth_share: float | None  # of the ceiling
+    arithmetic_share: float | None
+    bound: Bound | None
+
+    @property
+    def total_us(self) -> float:
+        return self.time_us * self.repeats
+
+
+@dataclass(frozen=True)
+class SegmentProfile:
+    launches: int
+    repeats: int
+    unprofiled_us: float  # of one replay
+    reason: str  # why it ends before the model or its loop's body does
+
+
+@dataclass(frozen=True)
+class OperatorTotal:
+    operator: str
+    launches: int
+    time_us: float
+    nbytes: int
+    flops: int
+
+
+ORDERS: dict[str, Callable[[LaunchProfile], float]] = {
+    "time": lambda launch: -launch.total_us,
+    "order": lambda launch: launch.number,
+    "bytes": lambda launch: -launch.nbytes,
+    "flops": lambda launch: -(launch.flops or 0),
+    "bandwidth": lambda launch: -(launch.gigabytes_per_second or 0),
+    "arithmetic": lambda launch: -(launch.teraflops or 0),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: str | None
+    device: str
+    precision: str
+    rounds: int
+    ceilings: Ceilings | None
+    total_us: float  # the sum of the launches
+    unprofiled_us: float  # the same graphs without probes
+    run_us: float | None  # with several segments: a whole run, with the host's work at the cuts
+    segments: list[SegmentProfile]
+    launches: list[LaunchProfile]
+    operators: list[OperatorTotal]
+    nodes: list[NodeAccount]
+
+    def share(self, time_us: float) -> float:
+        return time_us / self.total_us if self.total_us > 0 else 0.0
+
+    def sorted_launches(self, order: str = "time") -> list[LaunchProfile]:
+        if order not in ORDERS:
+            raise UsageError(f"unknown order {order!r}; choose from {', '.join(ORDERS)}")
+        return sorted(self.launches, key=ORDERS[order])
+
+    def timeline(self) -> list[tuple[float, LaunchProfile]]:
+        """Each launch with its start. One begins where the one before it ends."""
+        start, spans = 0.0, []
+        for launch in self.launches:
+            spans.append((start, launch))
+            start += max(launch.total_us, 0)
+        return spans
+
+
+def profile(session: Session, feeds: Mapping[str, Any], *, rounds: int | None = None) -> Profile:
+    """Each time is the median of `rounds` replays. For a time for each node, open the session without fusion."""
+    device = session.device
+    rounds = rounds if rounds is not None else GPU_ROUNDS if device.kind == "cuda" else HOST_ROUNDS
+    if rounds < 1:
+        raise UsageError("a profile needs at least one round")
+    binding, ceilings = session.bind(feeds), ceilings_of(device)
+    binding.synchronize()
+    execution = binding._execution
+    assert execution is not None
+    run_us = _whole_run_us(binding, rounds) if len(execution.steps) > 1 else None
+    steps = _steps_of_a_run(binding, execution)
+    ledger = Ledger(session.model.graph, [step.instance.segment for step, _ in steps])
+
+    launches: list[LaunchProfile] = []
+    segments: list[SegmentProfile] = []
+    for step, count in steps:
+        instance = step.instance
+        durations, unprofiled_us = _time_segment(session, step, rounds)
+        evaluate = Evaluator(step.values)
+        for launch, time_us in zip(instance.launches, durations, strict=True):
+            place = len(launches), len(segments), count
+            launches.append(_describe(place, launch, time_us, ledger, evaluate, ceilings))
+        segments.append(SegmentProfile(len(instance.launches), count, unprofiled_us, instance.segment.reason))
+    return Profile(
+        session.model.path,
+        device.name,
+        session.precision,
+        rounds,
+        ceilings,
+        sum(launch.total_us for launch in launches),
+        sum(segment.unprofiled_us * segment.repeats for segment in segments),
+        run_us,
+        segments,
+        launches,
+        _operator_totals(launches),
+        ledger.accounts(),
+    )
+
+
+def _steps_of_a_run(binding: Binding, execution: Execution) -> list[tuple[Step, int]]:
+    """Each with the times that it runs. A loop's last iteration stands for them all.
+
+    A buffer that grows moves, which leaves the steps before it with dead addresses. So it runs until none has.
+    """
+    while True:
+        before = {each: (each.workspace.generation, each.runs) for each in _with_bodies(execution)}
+        binding.run()
+        binding.synchronize()
+        if all(each in before and before[each][0] == each.workspace.generation for each in _with_bodies(execution)):
+            break
+    repeats = {each: each.runs - runs for each, (_, runs) in before.items()}
+
+    def steps_in(current: Execution) -> Iterator[tuple[Step, int]]:
+        count = repeats.pop(current, 0)  # a body that is called in several places is listed at the first
+        for step in current.steps if count else ():
+            yield step, count
+            call = step.instance.segment.call
+            if call is not None and call.node.name in current.bodies:
+                yield from steps_in(current.bodies[call.node.name])
+
+    return list(steps_in(execution))
+
+
+def _with_bodies(execution: Execution) -> Iterator[Execution]:
+    yield execution
+    for body in execution.bodies.values():
+        yield from _with_bodies(body)
+
+
+def _time_segment(session: Session, step: Step, rounds: int) -> tuple[tuple[float, ...], float]:
+    if not step.instance.launches:
+        return (), 0.0
+    with session._lock, session.device:
+        times = time_launches(step.instance, step.table, rounds)
+    return times.durations_us, times.unprofiled_us
+
+
+def _whole_run_us(binding: Binding, rounds: int) -> float:
+    def run() -> None:
+        binding.run()
+        binding.synchronize()
+
+    return statistics.median(time_calls(run, most_calls=rounds, seconds=1.0)) * 1e6
+
+
+def _describe(
+    place: tuple[int, int, int],
+    launch: Launch,
+    time_us: float,
+    ledger: Ledger,
+    evaluate: Evaluator,
+    ceilings: Ceilings | None,
+) -> LaunchProfile:
+    nodes = ledger.nodes_of(launch)
+    nbytes, arithmetic = bytes_moved(launch, evaluate), arithmetic_of(launch)
+    flops = None if launch.flops is None else evaluate.integer(launch.flops)
+    bandwidth = _ratio(nbytes / 1e3, time_us)
+    teraflops = None if flops is None else _ratio(flops / 1e6, time_us)
+    return LaunchProfile(
+        *place,
+        time_us=time_us,
+        operator=nodes[0].op_type if nodes else NO_OPERATOR,
+        nodes=nodes,
+        kernel=launch.kernel.family,
+        detail=launch.detail,
+        nbytes=nbytes,
+        flops=flops,
+        arithmetic=arithmetic,
+        gigabytes_per_second=bandwidth,
+        teraflops=teraflops,
+        bandwidth_share=_ratio(bandwidth, ceilings.gigabytes_per_second) if ceilings else None,
+        arithmetic_share=_ratio(teraflops, ceilings.teraflops.get(arithmetic or "")) if ceilings else None,
+        bound=ceilings.bound(nbytes, flops, arithmetic) if ceilings else None,
+    )
+
+
+def _ratio(amount: float | None, whole: float | None) -> float | None:
+    """A launch that ends within one tick of the GPU's clock has no rate."""
+    return None if amount is None or whole is None or whole <= 0 else amount / whole
+
+
+def _operator_totals(launches: list[LaunchProfile]) -> list[OperatorTotal]:
+    groups: defaultdict[str, list[LaunchProfile]] = defaultdict(list)
+    for launch in launches:
+        groups[launch.operator].append(launch)
+    totals = [
+        OperatorTotal(
+            operator,
+            sum(x.repeats for x in group),
+            sum(x.total_us for x in group),
+            sum(x.nbytes * x.repeats for x in group),
+            sum((x.flops or 0) * x.repeats for x in group),
+        )
+        for operator, group in groups.items()
+    ]
+    return sorted(totals, key=lambda total: -total.time_us)
