@@ -13,6 +13,7 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.context import only_element
+from onnxgpu.ops.reductions import logarithm
 from onnxgpu.ops.signatures import require_choice, typed_op
 
 FAN_IN = 16  # keeps one expression shallow, however many operands a node has
@@ -38,7 +39,7 @@ def _in_floats(name: str) -> Callable[[Expr], Expr]:
 
 
 for _name in (
-    *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Floor", "Ceil"),
+    *("Sqrt", "Exp", "Expm1", "Log1p", "Erf", "Floor", "Ceil"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
 ):
     _register(_name, _in_floats(_name.lower()))
@@ -90,6 +91,11 @@ def _register_variadic(op_type: str, name: str) -> None:
 _register_variadic("Sum", "add")
 _register_variadic("Min", "min")
 _register_variadic("Max", "max")
+
+
+@typed_op("Log")
+def log(x: Tensor) -> Tensor:
+    return logarithm(x)
 
 
 @typed_op("Mean")

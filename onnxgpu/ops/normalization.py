@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, views
@@ -14,7 +14,7 @@ from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.context import axes_of, axis_of, opset
-from onnxgpu.ops.reductions import mean, position_of, reduce_axes, sum_of_squares
+from onnxgpu.ops.reductions import logarithm, mean, position_of, reduce_axes, sum_of_squares
 from onnxgpu.ops.signatures import FLOATS, element_type, require_broadcast, require_choice, require_shape, typed_op
 
 
@@ -38,16 +38,10 @@ def softmax(x: Tensor, *, axis: int | None = None) -> Tensor:
 
 
 def log_softmax_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The result is in x's compute type. The largest terms, each 1, are counted apart, or they would swamp the rest."""
+    """The result is in x's compute type."""
     largest = reduce_axes("max", x, axes)
-
-    def total(term: Callable[[Expr], Expr]) -> Tensor:
-        return reduce_axes("add", elementwise(lambda v, top: term(v.widen() - top), x, largest), axes)
-
-    ties = total(lambda gap: gap.eq(0).cast(gap.dtype))
-    rest = total(lambda gap: where(gap.eq(0), 0, apply("exp", gap)))
-    logarithm = elementwise(lambda count, others: apply("log1p", count - 1 + others), ties, rest)
-    return elementwise(lambda v, top, log: v.widen() - top - log, x, largest, logarithm)
+    total = reduce_axes("add", elementwise(lambda v, top: apply("exp", v.widen() - top), x, largest), axes)
+    return elementwise(lambda v, top, log: v.widen() - top - log, x, largest, logarithm(total))
 
 
 @typed_op("LogSoftmax")

@@ -10,7 +10,7 @@ from onnxgpu.ir import build, scalar, views
 from onnxgpu.ir.dtypes import FLOAT64, INT64, UINT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import product
-from onnxgpu.ir.tensor import Index, Tensor
+from onnxgpu.ir.tensor import Index, Map, Reduce, Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.context import Integers, axes_of, axis_of
 from onnxgpu.ops.signatures import typed_op
@@ -55,13 +55,42 @@ def _applied(name: str, x: Tensor) -> Tensor:
     return elementwise(lambda v: scalar.apply(name, v), x)
 
 
+def _exponentials_in(total: Tensor) -> tuple[Expr, Index] | None:
+    """The term and the variables, if the tensor is a plain sum of exponentials."""
+    source = total.primitive
+    if not isinstance(source, Reduce) or source.combiner != build.simple_combiner("add", total.dtype):
+        return None
+    term = value = source.expressions[0]
+    if value.op == "load" and isinstance(value.attr.primitive, Map):
+        value = value.attr.primitive.value
+    return (term, source.over) if value.op == "exp" else None
+
+
+def logarithm(x: Tensor) -> Tensor:
+    """In a log-softmax, however it is spelled, the largest terms of the sum are 1 and would swamp the small ones.
+
+    So those are counted apart, and a confident prediction keeps its small loss instead of rounding to zero.
+    """
+    if (found := _exponentials_in(x)) is None:
+        return _applied("log", x)
+    term, over = found
+    zero = scalar.const(0, x.dtype)
+    parts = [term.eq(1).cast(x.dtype), scalar.where(term.eq(1), zero, term)]
+    source = Reduce(parts, over, build.combiner([zero, zero], lambda a, b: [a[0] + b[0], a[1] + b[1]]))
+
+    def element(ones: Expr, rest: Expr) -> Expr:
+        return scalar.where(ones > 0, scalar.apply("log1p", ones - 1 + rest), scalar.apply("log", rest))
+
+    return elementwise(element, *(Tensor(x.shape, x.dtype, source) for _ in parts))
+
+
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     def shift(largest: Expr) -> Expr:
         return scalar.where(abs(largest) < math.inf, largest, 0)
 
     largest = reduce_axes("max", x, axes)
     total = reduce_axes("add", elementwise(lambda v, top: scalar.apply("exp", v - shift(top)), x, largest), axes)
-    return elementwise(lambda v, top: scalar.apply("log", v) + shift(top), total, largest)
+    return elementwise(lambda log, top: log + shift(top), logarithm(total), largest)
 
 
 def _register(name: str, reducer: Reducer) -> None:

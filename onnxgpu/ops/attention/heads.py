@@ -11,7 +11,7 @@ from onnxgpu.ir.dtypes import FLOAT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import same
 from onnxgpu.ir.tensor import Tensor
-from onnxgpu.ops.signatures import require_rank, require_shape
+from onnxgpu.ops.signatures import require_broadcast, require_rank, require_shape
 
 
 def split_heads(x: Tensor, what: str, heads: int | None) -> Tensor:
@@ -55,18 +55,23 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
 
 
 def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    """The scale applies in the product's epilogue, before anything is rounded, so it needs no splitting."""
+    """The scores are in the compute type, where a product of float16 cannot overflow before it is scaled."""
     factor = (
         1 / scalar.apply("sqrt", scalar.to_expr(q.shape[3] or 1, FLOAT64))
         if scale is None
         else scalar.const(scale, FLOAT64)
     )
-    product = products.matmul(q, views.transpose(_for_each_head(k, q), (0, 1, 3, 2)))
-    return views.elementwise(lambda score: score * factor.narrow(q.dtype), product)
+    product = products.matmul(q, views.transpose(_for_each_head(k, q), (0, 1, 3, 2)), q.dtype.compute)
+    return views.elementwise(lambda score: score * factor.cast(score.dtype), product)
 
 
 def soft_capped(scores: Tensor, cap: float) -> Tensor:
     return views.elementwise(lambda score: scalar.apply("tanh", score / cap) * cap, scores) if cap > 0 else scores
+
+
+def biased(scores: Tensor, bias: Tensor | None) -> Tensor:
+    require_broadcast(bias, "the attention bias", scores.shape)
+    return scores if bias is None else views.elementwise(lambda score, term: score + term.widen(), scores, bias)
 
 
 def changed_scores(scores: Tensor, change: Callable[[Expr, Expr, Expr, Expr, Expr], Expr]) -> Tensor:

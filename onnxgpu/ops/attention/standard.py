@@ -7,7 +7,7 @@ import math
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import scalar, views
 from onnxgpu.ir.build import generate
-from onnxgpu.ir.dtypes import BOOL, INDEX, DType
+from onnxgpu.ir.dtypes import BOOL, FLOAT64, INDEX
 from onnxgpu.ir.expr import TRUE, Expr
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Tensor
@@ -64,10 +64,6 @@ def _zero_where_all_hidden(weights: Tensor, scores: Tensor) -> Tensor:
     return elementwise(lambda weight, top: scalar.where(top.eq(-math.inf), 0, weight), weights, largest)
 
 
-def _softmax_type(softmax_precision: int | None, default: DType) -> DType:
-    return default if softmax_precision is None else element_type(softmax_precision, "softmax_precision", FLOATS)
-
-
 @typed_op("Attention")
 def attention(
     query: Tensor,
@@ -86,7 +82,7 @@ def attention(
     right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int | None = None,
+    softmax_precision: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     require_choice("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     if min(left_window_size, right_window_size) < -1:
@@ -111,13 +107,15 @@ def attention(
     if biases:
         scores = elementwise(lambda *terms: sum(terms[1:], terms[0]), capped, *biases)
 
-    precise = views.narrow(scores, _softmax_type(softmax_precision, q.dtype))
+    # Only float64 is honoured: a narrower softmax would just be less accurate.
+    is_double = element_type(softmax_precision, "softmax_precision", FLOATS) is FLOAT64
+    precise = views.cast(scores, FLOAT64) if is_double else scores
     weights = softmax_over(precise, [3])
     if mask is not None or lengths is not None or left_window_size >= 0:  # otherwise every query sees the first key
         weights = _zero_where_all_hidden(weights, precise)
     y = views.narrow(heads.weighted_values(weights, v), q.dtype)
-    shown = (raw, capped, scores, views.narrow(weights, q.dtype))
-    return heads.merge_heads(y) if query.rank == 3 else y, k, v, shown[qk_matmul_output_mode]
+    shown = views.narrow((raw, capped, scores, weights)[qk_matmul_output_mode], q.dtype)
+    return heads.merge_heads(y) if query.rank == 3 else y, k, v, shown
 
 
 def _modified(x: Tensor, what: str, modifier: Graph | None) -> Tensor:
@@ -142,6 +140,9 @@ def flex_attention(
     softmax_precision: int | None = None,
 ) -> Tensor:
     heads.require_heads_fit(q, k, v)
-    scores = views.narrow(heads.scaled_scores(q, k, scale), _softmax_type(softmax_precision, q.dtype.compute))
+    scores = views.narrow(
+        heads.scaled_scores(q, k, scale),
+        element_type(softmax_precision or q.dtype.compute.code, "softmax_precision", FLOATS),
+    )
     weights = softmax_over(_modified(scores, "score_mod", score_mod), [3])
     return heads.weighted_values(_modified(weights, "prob_mod", prob_mod), v)

@@ -89,18 +89,14 @@ def multi_head_attention(
             k, v = _with_bias(k, bias, hidden), _with_bias(v, bias, 2 * hidden)
     k, v = heads.with_past(past_key, past_value, k, v)
 
-    scores = heads.scaled_scores(q, k, scale or None)
-    if attention_bias is not None:
-        require_broadcast(attention_bias, "the attention bias", scores.shape)
-        scores = elementwise(Expr.__add__, scores, attention_bias)
+    scores = heads.biased(heads.scaled_scores(q, k, scale or None), attention_bias)
     if mask is not None:
         visible = _visible_keys(mask, scores)
-        penalty = max(mask_filter_value, q.dtype.lowest / 2)  # a row that is all padding stays finite
-        scores = elementwise(lambda score, seen: scalar.where(seen, score, score + penalty), scores, visible)
+        scores = elementwise(lambda score, seen: scalar.where(seen, score, score + mask_filter_value), scores, visible)
     if unidirectional:
         past = 0 if past_key is None else past_key.shape[2]
-        scores = heads.changed_scores(scores, lambda s, _b, _h, i, j: scalar.where(j <= i + past, s, q.dtype.lowest))
-    return heads.merge_heads(heads.weighted_values(softmax_over(scores, [3]), v)), k, v, scores
+        scores = heads.changed_scores(scores, lambda s, _b, _h, i, j: scalar.where(j <= i + past, s, s.dtype.lowest))
+    return heads.merge_heads(heads.weighted_values(softmax_over(scores, [3]), v)), k, v, views.narrow(scores, q.dtype)
 
 
 @microsoft_op("Attention", *[FLOAT] * 3, INTEGER, FLOAT, FLOAT, INTEGER)

@@ -15,7 +15,7 @@ from onnxgpu.ops.context import only_element, sizes
 from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.microsoft.domain import ANY_FLOAT, INTEGER, microsoft_op, refuse
 from onnxgpu.ops.normalization import rms_normalization, softmax_over
-from onnxgpu.ops.signatures import FLOAT, require_broadcast, require_rank, require_shape
+from onnxgpu.ops.signatures import FLOAT, require_rank, require_shape
 
 
 @microsoft_op("RotaryEmbedding", FLOAT, INTEGER, FLOAT)
@@ -76,7 +76,7 @@ def _as_position(x: Expr, total: Dim) -> Expr:
 
 def _softmax_with_sink(scores: Tensor, sink: Tensor) -> Tensor:
     """Each head has one more score, which takes its share and has no value."""
-    column = generate((*scores.shape[:3], 1), lambda _b, h, _i, _j: sink[h])
+    column = generate((*scores.shape[:3], 1), lambda _b, h, _i, _j: sink[h].widen())
     return views.slice_axis(softmax_over(views.concat([scores, column], 3), [3]), 3, 0, scores.shape[3])
 
 
@@ -149,8 +149,7 @@ def group_query_attention(
     if attention_bias is not None:
         require_rank(attention_bias, "the attention bias", 4)
         attention_bias = views.slice_axis(attention_bias, 3, 0, min(total, attention_bias.shape[3]))
-        require_broadcast(attention_bias, "the attention bias", scores.shape)
-        scores = views.elementwise(Expr.__add__, scores, attention_bias)
+        scores = heads.biased(scores, attention_bias)
 
     def masked(score: Expr, b: Expr, _head: Expr, i: Expr, j: Expr) -> Expr:
         age, visible = _as_position(starts[b], total) + i - j, j < _as_position(lengths[b], total)
@@ -158,7 +157,7 @@ def group_query_attention(
             visible &= age >= 0
         if local_window_size >= 0:
             visible &= age < local_window_size
-        return scalar.where(visible, score, q.dtype.lowest)
+        return scalar.where(visible, score, score.dtype.lowest)
 
     scores = heads.changed_scores(scores, masked)
     sink = head_sink or (full((num_heads,), 0, q.dtype) if smooth_softmax == 1 else None)
