@@ -18,6 +18,7 @@ from onnxgpu.feeds import (
 )
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import ValueInfo, load
+from onnxgpu.session import Session
 from tests.small_models import graph, model, node, value
 
 VALUES = np.array([[0.5, -1, 2], [3, 4.25, 5]], np.float32)
@@ -200,8 +201,16 @@ def test_free_sizes_come_from_other_inputs_then_flags_then_default_to_one():
     feeds = feeds_for(loaded, notices, inputs=["a=[1,2,3]"], dimensions=["past=5"])
     assert [array.shape for array in feeds.values.values()] == [(3,), (3, 5, 1), (6, 1)]
     assert notices == ["free sizes are taken as 1; to set them, change --dim new=1 --shape c=6x1"]
-    with pytest.raises(ModelError, match=r"(?s)Conv node.*--dim new=1"), feeds.blaming_default_sizes():
-        raise ModelError("Conv node 'c' has no output")
+
+
+def test_default_sizes_are_blamed_for_a_nodes_error_only(device):
+    pool = node("MaxPool", ["x"], ["y"], "pool", kernel_shape=[3])
+    with Session(model([pool], [value("x", [1, 1, "width"])]), device=device) as session:
+        feeds = assemble(session.model.graph, FeedRequest(), print)
+        with pytest.raises(ModelError, match=r"(?s)'pool'.*--dim width=1"), feeds.blaming_default_sizes():
+            session.run(None, feeds.values)
+        with pytest.raises(InputError, match=r"no output 'z'[^\n]*$"), feeds.blaming_default_sizes():
+            session.run(["z"], feeds.values)
 
 
 @pytest.mark.parametrize(

@@ -40,14 +40,15 @@ class Feeds:
 
     @contextmanager
     def blaming_default_sizes(self) -> Iterator[None]:
-        """Adds the flags to set to an error that a size of 1 may have caused."""
+        """Adds the flags to set to a node's error, which a size of 1 may have caused."""
         try:
             yield
         except (InputError, ModelError) as error:
-            if not self.default_flags:
+            if not self.default_flags or error.node is None:
                 raise
             hint = f"Free sizes were taken as 1, which may not fit this model. Change: {' '.join(self.default_flags)}"
-            raise type(error)(f"{error}\n{hint}") from None
+            error.args = (f"{error}\n{hint}",)
+            raise
 
 
 def assemble(graph: Graph, request: FeedRequest, notify: Notify) -> Feeds:

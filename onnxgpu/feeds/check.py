@@ -79,7 +79,9 @@ def convert(info: ValueInfo, array: NDArray[Any]) -> NDArray[Any]:
     if given is wanted:
         return np.asarray(array, wanted.numpy, order="C")
     if dtypes.STRING in (given, wanted) or (given.kind == "complex" and wanted.kind != "complex"):
-        found = "strings or Python objects" if given is dtypes.STRING else repr(given)
+        found = repr(given)
+        if given is dtypes.STRING:
+            found = "strings or Python objects" + (f", such as {repr(array.item(0))[:40]}" if array.size else "")
         raise InputError(f"input {info.name!r} must be {wanted!r} but holds {found}; convert it first")
 
     with np.errstate(all="ignore"):
