@@ -202,7 +202,7 @@ def _plan_fields(plan: PlanReport) -> dict[str, str]:
         "Launches": f"{len(plan.launches):,}: {', '.join(f'{n:,} {name}' for name, n in families)}"
         if families
         else "none",
-        "Kernels": f"{len(plan.sources):,} distinct; {len(plan.prologue):,} more launches prepare the weights, once",
+        "Kernels": f"{len(plan.sources):,} distinct, counting those that prepare the weights",
         "Segments": segments,
         "Nodes": count_fates(plan.nodes),
         "Weights": f"{size(memory.weights)} on the device",

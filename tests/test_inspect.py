@@ -162,6 +162,31 @@ def test_the_plan_stops_at_the_first_cut_and_says_so(command):
     assert {x["name"]: x["fate"] for x in plan["nodes"]}["neg"] == "unplanned"
 
 
+def test_a_node_without_a_launch_is_removed_only_if_its_values_are_not_needed():
+    nodes = [
+        node("Exp", "x", "e", name="measured"),
+        node("Shape", "e", "shape"),
+        node("Pad", "x pads", "padded", mode="reflect", name="pad"),
+        node("Expand", "one shape", "ones"),
+        node("ReduceMax", "padded", "y"),
+    ]
+    model = model_of(nodes, FEEDS, {"pads": np.array([0, 1, 0, 1]), "one": random(1)}, outputs="y ones")
+    fates = {x.name: x.fate for x in inspect(model).plan.nodes}
+    assert fates["measured"] == "removed" and fates["pad"] in ("merged", "view", "launch")
+
+
+def test_a_launch_is_put_down_to_its_own_product_and_not_to_a_neighbours():
+    nodes = [
+        node("Conv", "x w b", "c", name="conv"),
+        node("MaxPool", "c", "p", kernel_shape=[2, 2], name="pool"),
+        node("MatMul", "p v", "m", name="first"),
+        node("MatMul", "m m", "y", name="second"),
+    ]
+    weights = {"w": random(16, 16, 1, 1), "b": random(16), "v": random(16, 16)}
+    plan = inspect(model_of(nodes, {"x": random(1, 16, 17, 17)}, weights), arch="host").plan
+    assert [[x.name for x in launch.nodes] for launch in plan.launches] == [["conv"], ["pool"], ["first"], ["second"]]
+
+
 def test_host_side_nodes_are_named(command):
     feeds = {"words": np.array(["a", "b"], object)}
     model = model_of([node("StringConcat", "words words", "y", name="join")], feeds)

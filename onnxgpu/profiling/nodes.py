@@ -14,10 +14,11 @@ FATES = {
     "launch": "computed in a launch",
     "folded": "worked out once, before the first run",
     "view": "only changes how a tensor is indexed",
+    "merged": "is taken into the nodes that use it, as an index, a factor or a known value",
     "host": "runs on the host",
     "control": "chooses a branch, repeats a body or arranges a sequence",
     "skipped": "in a branch or loop body that did not run",
-    "removed": "no output needs its values, or it changes nothing",
+    "removed": "no output needs its values",
     "unplanned": "lies beyond the first cut",
 }
 _FATE_OF_NOTE = {"unused": "removed", "call": "control"}
@@ -89,7 +90,7 @@ class Ledger:
         leader = min(nodes, key=lambda node: (self._lightness(node, multiplies), node in self._leaders))
         self._members[launch.nodes] = sorted(nodes, key=lambda node: node is not leader)
         self._leaders.add(leader)
-        if multiplies:
+        if multiplies and self._lightness(leader, multiplies) == 0:
             self._products.add(leader)
 
     def _lightness(self, node: Node, multiplies: bool) -> int:
@@ -104,21 +105,32 @@ class Ledger:
         return 1 if any(word in node.op_type for word in _REDUCTIONS) else 2
 
     def accounts(self) -> list[NodeAccount]:
-        return list(self._accounts(self._graph, "removed"))
+        return list(self._accounts(self._graph, "removed" if self._is_whole else "unplanned"))
 
     def _accounts(self, graph: Graph, otherwise: str) -> Iterator[NodeAccount]:
+        """`otherwise` is the fate of a node that has left no trace in the segments."""
+        fates = self._fates(graph, otherwise)
         for node in graph.nodes:
-            fate = self._fate(node, otherwise if self._is_whole else "unplanned")
-            yield NodeAccount(node.name, node.op_type, fate, tuple(self._launches.get(node.name, ())))
+            yield NodeAccount(node.name, node.op_type, fates[node], tuple(self._launches.get(node.name, ())))
             for subgraph in subgraphs_of(node):
                 names = [inner.name for inner in all_nodes(subgraph)]
                 has_run = any(name in self._launches or name in self._notes for name in names)
-                yield from self._accounts(subgraph, "removed" if has_run or fate == "removed" else "skipped")
+                is_skipped = self._is_whole and not has_run and fates[node] != "removed"
+                yield from self._accounts(subgraph, "skipped" if is_skipped else otherwise)
+
+    def _fates(self, graph: Graph, otherwise: str) -> dict[Node, str]:
+        fates, needed = {}, {info.name for info in graph.outputs}
+        for node in reversed(graph.nodes):
+            is_merged = otherwise == "removed" and not needed.isdisjoint(node.outputs)
+            fates[node] = self._fate(node, "merged" if is_merged else otherwise)
+            if fates[node] not in ("folded", "removed"):
+                needed.update(name for name in (*node.inputs, *node.captures) if name)
+        return fates
 
     def _fate(self, node: Node, otherwise: str) -> str:
         if node.name in self._launches:
             return "launch"
         note = self._notes.get(node.name, "folded" if node.name in self._in_prologue else None)
-        if subgraphs_of(node) and note != "unused" and (note or otherwise == "removed"):
+        if subgraphs_of(node) and note not in ("unused", "host") and (note or otherwise == "merged"):
             return "control"
         return otherwise if note is None else _FATE_OF_NOTE.get(note, note)

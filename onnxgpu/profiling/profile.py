@@ -153,6 +153,8 @@ def _steps_of_a_run(binding: Binding, execution: Execution) -> list[tuple[Step, 
 
     A buffer that grows moves, which leaves the steps before it with dead addresses. So it runs until none has.
     """
+    if len(execution.steps) == 1:
+        return [(execution.steps[0], 1)]
     while True:
         before = {each: (each.workspace.generation, each.runs) for each in _with_bodies(execution)}
         binding.run()
