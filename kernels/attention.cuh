@@ -1,12 +1,14 @@
 // softmax(score(q k)) v on mma.sync, in memory that does not grow with the sequence. A block takes TILE_M queries of
-// one head and goes through the keys KEYS at a time, keeping each row's running maximum and sum.
+// one head and goes through the keys KEYS at a time, keeping each row's running maximum and sum. When there are few
+// queries, PARTS warps share the same ones, take different keys, and merge their results at the end.
 // The generated part supplies Element, chunk_of_query(), chunk_of_key(), chunk_of_value(), fetch_scores(), score(),
 // the epilogue and the sizes.
 #pragma once
 
-constexpr int THREADS = 32 * WARPS, TILE_M = 16 * SLABS * WARPS, OWN_ROWS = 2 * SLABS;
+constexpr int THREADS = 32 * WARPS * PARTS, STAGE_KEYS = KEYS * PARTS, TILE_M = 16 * SLABS * WARPS, OWN_ROWS = 2 * SLABS;
 constexpr int KEY_PITCH = 16 * KEY_CHUNKS + 16, VALUE_PITCH = 16 * VALUE_CHUNKS + 16;  // odd in chunks: no bank conflicts
-constexpr int QUERY_BYTES = TILE_M * KEY_PITCH, KEY_BYTES = KEYS * KEY_PITCH, STAGE_BYTES = KEY_BYTES + KEYS * VALUE_PITCH;
+constexpr int QUERY_BYTES = TILE_M * KEY_PITCH, KEY_BYTES = STAGE_KEYS * KEY_PITCH;
+constexpr int STAGE_BYTES = KEY_BYTES + STAGE_KEYS * VALUE_PITCH;
 constexpr int WIDTH = 16 * VALUE_CHUNKS / sizeof(Element);
 
 using Scores = float[SLABS][KEYS / 2];
@@ -78,22 +80,63 @@ template <class Combine> DEVICE float across_row(float x, Combine combine) {
   return combine(x, bit_cast<float>(__shfl_xor_sync(~0u, bit_cast<uint32>(x), 2)));
 }
 
-KERNEL(THREADS, 1) {
+struct Softmax {  // of one row, so far. The total is this thread's share.
+  float largest, total;
+
+  // Raises the maximum, and gives what to subtract from scores and what to scale earlier sums by.
+  DEVICE void rise_to(float top, float& shift, float& decay) {
+    shift = top == bit_cast<float>(0xff800000u) ? 0 : top, decay = quick_exp(largest - shift);
+    largest = top, total *= decay;
+  }
+};
+
+DEVICE int register_of(int own_row, int i) { return i / 2 * 4 + own_row % 2 * 2 + i % 2; }
+
+// The first part takes over the others' results, through the memory that held the keys.
+DEVICE void merge_parts(Outputs& outputs, Softmax (&rows)[OWN_ROWS], SharedAddress memory, int part) {
+  constexpr int PER_ROW = 2 + WIDTH / 4, TEAM = 32 * WARPS;
+  auto slot = [&](int from, int r, int i) { return memory + ((((from - 1) * OWN_ROWS + r) * PER_ROW + i) * TEAM + threadIdx.x % TEAM) * 4; };
+  __syncthreads();
+#pragma unroll
+  for (int r = 0; r < OWN_ROWS && part > 0; ++r) {
+    store_word(slot(part, r, 0), bit_cast<uint32>(rows[r].largest)), store_word(slot(part, r, 1), bit_cast<uint32>(rows[r].total));
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; ++i) store_word(slot(part, r, 2 + i), bit_cast<uint32>(outputs[r / 2][register_of(r, i)]));
+  }
+  __syncthreads();
+  if (part > 0) return;
+#pragma unroll 1
+  for (int from = 1; from < PARTS; ++from)
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      auto theirs = [&](int i) { return bit_cast<float>(load_word(slot(from, r, i))); };
+      float shift, decay;
+      const float largest = theirs(0);
+      rows[r].rise_to(op_max(rows[r].largest, largest), shift, decay);
+      const float weight = quick_exp(largest - shift);
+      rows[r].total += weight * theirs(1);
+#pragma unroll
+      for (int i = 0; i < WIDTH / 4; ++i) outputs[r / 2][register_of(r, i)] = outputs[r / 2][register_of(r, i)] * decay + weight * theirs(2 + i);
+    }
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS) {
   const Sizes s(p);
   let_successor_start();
   const Index tiles = (s.rows() - 1) / TILE_M + 1, batch = Index(blockIdx.x) / tiles, m0 = Index(blockIdx.x) % tiles * TILE_M;
-  const int warp_m = threadIdx.x / 32 * 16 * SLABS, pair = threadIdx.x % 4 * 2;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so that the compiler knows it is the same in all lanes
+  const int part = warp / WARPS, warp_m = warp % WARPS * 16 * SLABS, pair = threadIdx.x % 4 * 2;
   auto row = [&](int own_row) { return m0 + warp_m + 8 * own_row + Index(threadIdx.x % 32 / 4); };
   auto live_row = [&](int own_row) { return op_min<Index>(row(own_row), s.rows() - 1); };
   wait_for_inputs();
   if (batch >= s.batches()) return;
 
-  const SharedAddress queries = dynamic_shared_memory<QUERY_BYTES + 2 * STAGE_BYTES>();
+  const SharedAddress queries = dynamic_shared_memory<SHARED_BYTES>();
   auto copy_keys = [&](Index first, int stage) {
     const SharedAddress to = queries + QUERY_BYTES + stage * STAGE_BYTES;
     if (first < s.keys()) {
-      copy_rows<KEYS, KEY_CHUNKS>(to, first, s.keys(), [&](Index n, int chunk) { return chunk_of_key(p, s, batch, n, chunk); });
-      copy_rows<KEYS, VALUE_CHUNKS>(to + KEY_BYTES, first, s.keys(), [&](Index n, int chunk) { return chunk_of_value(p, s, batch, n, chunk); });
+      copy_rows<STAGE_KEYS, KEY_CHUNKS>(to, first, s.keys(), [&](Index n, int chunk) { return chunk_of_key(p, s, batch, n, chunk); });
+      copy_rows<STAGE_KEYS, VALUE_CHUNKS>(to + KEY_BYTES, first, s.keys(), [&](Index n, int chunk) { return chunk_of_value(p, s, batch, n, chunk); });
     }
     commit_copies();
   };
@@ -103,18 +146,19 @@ KERNEL(THREADS, 1) {
   const float minus_infinity = bit_cast<float>(0xff800000u);
   const bool has_rows = m0 + warp_m < s.rows();
   Outputs outputs = {};
-  float largest[OWN_ROWS], totals[OWN_ROWS] = {};
+  Softmax rows[OWN_ROWS];
 #pragma unroll
-  for (int r = 0; r < OWN_ROWS; ++r) largest[r] = minus_infinity;
+  for (int r = 0; r < OWN_ROWS; ++r) rows[r] = {minus_infinity, 0};
 
 #pragma unroll 1
-  for (Index first = 0, stage = 0; first < s.keys(); first += KEYS, stage ^= 1) {
-    if (first > 0) __syncthreads();
-    copy_keys(first + KEYS, stage ^ 1);
+  for (Index start = 0, stage = 0; start < s.keys(); start += STAGE_KEYS, stage ^= 1) {
+    if (start > 0) __syncthreads();
+    copy_keys(start + STAGE_KEYS, stage ^ 1);
+    const Index first = start + part * KEYS;
     const int count = KEYS_ARE_WHOLE ? KEYS : op_min<Index>(KEYS, s.keys() - first);
     auto key_vector = [&](int i) {  // of the thread's i-th key in a row
-      const int within = i / 2 * 8 + pair + i % 2;
-      return (first + (KEYS_ARE_WHOLE || within < count ? within : 0)) / SCORE_LANES;
+      const Index key = first + i / 2 * 8 + pair + i % 2;
+      return (KEYS_ARE_WHOLE ? key : op_min<Index>(key, s.keys() - 1)) / SCORE_LANES;
     };
     ScoreValues fetched[OWN_ROWS][KEYS / 4 / SCORE_LANES];
 #pragma unroll
@@ -123,37 +167,41 @@ KERNEL(THREADS, 1) {
       for (int i = 0; i < KEYS / 4; i += SCORE_LANES) fetched[r][i / SCORE_LANES] = fetch_scores(p, s, batch, live_row(r), key_vector(i));
     wait_for_copies<1>();
     __syncthreads();
-    if (!has_rows) continue;
+    if (!has_rows || count <= 0) continue;
 
-    const SharedAddress keys = queries + QUERY_BYTES + int(stage) * STAGE_BYTES;
+    const SharedAddress tiles = queries + QUERY_BYTES + int(stage) * STAGE_BYTES;
     Scores scores = {};
-    multiply_keys(scores, queries + warp_m * KEY_PITCH, keys, count);
+    auto own = [&](int r, int i) -> float& { return scores[r / 2][register_of(r, i)]; };
+    multiply_keys(scores, queries + warp_m * KEY_PITCH, tiles + part * KEYS * KEY_PITCH, count);
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r)
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i += SCORE_LANES) score(p, s, batch, live_row(r), key_vector(i), &own(r, i), fetched[r][i / SCORE_LANES]);
+    if (count < KEYS) {
+#pragma unroll
+      for (int i = 0; i < OWN_ROWS * KEYS / 4; ++i)
+        if (i / OWN_ROWS / 2 * 8 + i / OWN_ROWS % 2 >= count - pair) own(i % OWN_ROWS, i / OWN_ROWS) = minus_infinity;
+    }
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
-      auto own = [&](int i) -> float& { return scores[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2]; };
-      float top = largest[r];
+      float top = rows[r].largest, shift, decay;
 #pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) {
-        if (i % SCORE_LANES == 0) score(p, s, batch, live_row(r), key_vector(i), &own(i), fetched[r][i / SCORE_LANES]);
-        if (!KEYS_ARE_WHOLE && i / 2 * 8 + pair + i % 2 >= count) own(i) = minus_infinity;
-        top = op_max(top, own(i));
-      }
-      top = across_row(top, op_max<float>);
-      const float shift = top == minus_infinity ? 0 : top, decay = quick_exp(largest[r] - shift);
-      largest[r] = top, totals[r] *= decay;
+      for (int i = 0; i < KEYS / 4; ++i) top = op_max(top, own(r, i));
+      rows[r].rise_to(across_row(top, [](float a, float b) { return op_max(a, b); }), shift, decay);
 #pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) totals[r] += own(i) = quick_exp(own(i) - shift);
+      for (int i = 0; i < KEYS / 4; ++i) rows[r].total += own(r, i) = quick_exp(own(r, i) - shift);
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4; ++i) outputs[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] *= decay;
+      for (int i = 0; i < WIDTH / 4; ++i) outputs[r / 2][register_of(r, i)] *= decay;
     }
-    multiply_values<Element>(outputs, scores, keys + KEY_BYTES, count);
+    multiply_values<Element>(outputs, scores, tiles + KEY_BYTES + part * KEYS * VALUE_PITCH, count);
   }
-  if (!has_rows) return;
+  if constexpr (PARTS > 1) merge_parts(outputs, rows, queries, part);
+  if (!has_rows || part > 0) return;
 
 #pragma unroll
   for (int r = 0; r < OWN_ROWS; ++r) {
     // The softmax of a row is NaN if all its scores are minus infinity (the total is 0), or if one is NaN or infinite.
-    const float total = across_row(totals[r], [](float a, float b) { return a + b; }), scale = 1 / total;
+    const float total = across_row(rows[r].total, [](float a, float b) { return a + b; }), scale = quick_reciprocal(total);
     const bool is_zeroed = (ZEROES_EMPTY_ROWS && total == 0) || (ZEROES_NAN && total != total);
 #pragma unroll
     for (int band = 0; band < WIDTH / (4 * LANES); ++band) {

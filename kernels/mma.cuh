@@ -29,6 +29,8 @@ DEVICE uint32 load_word(SharedAddress from) {
   return word;
 }
 
+DEVICE void store_word(SharedAddress to, uint32 word) { asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(word)); }
+
 // Four matrices of 8 rows by 16 bytes. Each lane names one row.
 template <bool TRANSPOSED = false> DEVICE void load_matrices(uint32 (&m)[4], SharedAddress row) {
   if constexpr (TRANSPOSED)

@@ -15,6 +15,7 @@ DEVICE void copy_chunk(SharedAddress to, Chunk from) {
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void wait_for_copies() {}
 DEVICE uint32 load_word(SharedAddress from) { return *reinterpret_cast<uint32*>(from); }
+DEVICE void store_word(SharedAddress to, uint32 word) { *reinterpret_cast<uint32*>(to) = word; }
 DEVICE uint32 to_tf32(uint32 word) { return (word << 1 < 0xff000000u ? word + 0x1000 : word) & ~0x1fffu; }
 
 // Shows `use` what every lane of the warp has brought.

@@ -2,6 +2,7 @@
 // a ring in shared memory, STAGES - 1 steps ahead, and each warp multiplies a patch of the tile.
 // The generated part supplies the element types A and B, chunk_of_a(), chunk_of_b(), the epilogue and the sizes.
 #pragma once
+#include "unaligned_rows.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N, TILE_M = WARPS_M * WARP_M, TILE_N = WARPS_N * WARP_N;
 constexpr int CHUNKS = ROW_BYTES / 16, A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
@@ -70,6 +71,12 @@ KERNEL(THREADS, 1) {
         for (int i = 0; i < WARP_M / 16; ++i) mma<A, B>(sums[i] + 8 * j, a[i], b[0], b[1]), mma<A, B>(sums[i] + 8 * j + 4, a[i], b[2], b[3]);
       }
     }
+  }
+
+  if constexpr (LANES == 1) {
+#pragma unroll
+    for (int i = 0; i < WARP_M / 16; ++i) finish_unaligned_rows<THREADS / 32, WARP_N>(p, s, batch, m0 + warp_m + 16 * i, n0 + warp_n, sums[i]);
+    return;
   }
 
   constexpr int OWN_ROWS = WARP_M / 8, BATCHED = OWN_ROWS < 4 ? OWN_ROWS : 4;  // rows whose reads are in flight together

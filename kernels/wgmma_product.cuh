@@ -7,6 +7,7 @@
 //
 // The generated part supplies those, wgmma(), copy_a(), copy_b(), prefetch_b(), the epilogue and the sizes.
 #pragma once
+#include "unaligned_rows.cuh"
 
 constexpr int CLUSTER = PAIRED ? 2 : SPLIT, CONSUMERS = 128 * GROUPS;
 constexpr int GROUP_M = 64 * SLABS, TILE_M = TAKE_TURNS ? GROUP_M : GROUP_M * GROUPS;
@@ -164,6 +165,14 @@ DEVICE void compute_tile(const Arguments& p, const Sizes& s, const Pipeline& pip
   }
 }
 
+DEVICE void compute_unaligned_tile(const Arguments& p, const Sizes& s, const Pipeline& pipe, const Tile& tile, int group, int round) {
+  Sums sums;
+  multiply(sums, pipe, group, round);
+#pragma unroll
+  for (int slab = 0; slab < SLABS; ++slab)
+    finish_unaligned_rows<4 * GROUPS, TILE_N>(p, s, tile.batch, tile.m + row_of(threadIdx.x / 32 * 32, 2 * slab), tile.n, sums[slab]);
+}
+
 // The tile's vectors are numbered by band, own row and thread, and each block of the cluster owns a run of them.
 // Every block sends its partial sums to their owners, which add them in a fixed order.
 constexpr int OWNED_VECTORS = BANDS * OWN_ROWS * CONSUMERS / SPLIT, PLANE_BYTES = 16 * OWNED_VECTORS;
@@ -244,8 +253,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     if constexpr (SPLIT > 1) {
       if (schedule.has(0)) compute_shared_tile(p, s, pipe, schedule.tile(0), group);
     } else {
-      for (int round = TAKE_TURNS ? group : 0; schedule.has(round); round += 1 + TAKE_TURNS)
-        compute_tile(p, s, pipe, schedule.tile(round), group, round);
+      for (int round = TAKE_TURNS ? group : 0; schedule.has(round); round += 1 + TAKE_TURNS) {
+        if constexpr (LANES == 1) compute_unaligned_tile(p, s, pipe, schedule.tile(round), group, round);
+        else compute_tile(p, s, pipe, schedule.tile(round), group, round);
+      }
     }
     if (PAIRED) cluster_sync();
   }

@@ -43,7 +43,7 @@ def convolution(shape, columns, kernel, dtype, free=None, **attributes):
 
 
 @every_mode
-@pytest.mark.parametrize("sizes", [(130, 200, 72), (1, 96, 1000), (77, 25, 51), (300, 16, 24)], ids=str)
+@pytest.mark.parametrize("sizes", [(130, 200, 72), (1, 96, 1000), (77, 25, 51), (150, 64, 203), (300, 16, 24)], ids=str)
 def test_linear_layer(device, mode, tier, sizes):
     dtype, precision, tolerance = MODES[mode]
     check(*linear(*sizes, dtype), device, tolerance, precision=precision, tier=tier)

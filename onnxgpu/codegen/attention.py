@@ -22,6 +22,7 @@ from onnxgpu.plan.data import Launch
 
 PRODUCTS = "products"  # the name of the placeholder for a query's product with a key
 LARGEST_HEAD = 256
+_OTHER_REGISTERS = 64
 _SUM_REGISTERS = 168  # for outputs, scores and what the scores read
 
 
@@ -49,24 +50,36 @@ def score_variables(q: Tensor, k: Tensor) -> Index:
 
 @dataclass(frozen=True)
 class Tile:
-    warps: int
+    warps: int  # with different queries
     slabs: int  # of 16 queries, for each warp
     keys: int
+    parts: int = 1  # warps with the same queries and different keys
 
     @property
     def rows(self) -> int:
         return 16 * self.slabs * self.warps
 
-    def shared_bytes(self, key_chunks: int, value_chunks: int) -> int:
-        return ROW_ALIGNMENT * (self.rows * (key_chunks + 1) + 2 * self.keys * (key_chunks + value_chunks + 2))
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps * self.parts
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.keys} {self.warps} warps"
+        return f"{self.rows}x{self.keys} {self.warps}x{self.parts} warps"
 
 
-_FOR_MANY_BLOCKS = (Tile(4, 2, 64), Tile(4, 2, 32), Tile(8, 1, 64))
-_FOR_ANY = (Tile(4, 1, 64), Tile(4, 1, 32), Tile(4, 1, 128), Tile(2, 1, 64), Tile(4, 1, 16), Tile(1, 1, 16))
-SHAPES = _FOR_MANY_BLOCKS + _FOR_ANY
+# Each in order of preference: for when queries alone fill the device, half fill it, or leave most of it idle.
+_FOR_MANY = (Tile(4, 1, 32), Tile(4, 2, 32), Tile(4, 1, 64), Tile(8, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
+_FOR_SOME = (Tile(4, 1, 64, 2), Tile(4, 1, 32, 2), Tile(4, 1, 64), Tile(2, 1, 32, 4), Tile(4, 1, 32))
+_FOR_FEW = (
+    Tile(1, 1, 32, 8),
+    Tile(2, 1, 64, 4),
+    Tile(1, 1, 32, 4),
+    Tile(1, 1, 16, 8),
+    Tile(2, 1, 32, 4),
+    Tile(1, 1, 16, 4),
+)
+_FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(1, 1, 16))
+SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_LARGE_HEADS))
 
 
 def _chunks(size: int, multiple: int, element: DType) -> int:
@@ -84,6 +97,7 @@ class _Emitter:
         self.epilogue = Epilogue(problem, stores, problem.lanes)
         self.key_chunks = _chunks(problem.channels.attr, 32 // element.itemsize, element)
         self.value_chunks = _chunks(problem.columns.attr, max(16, 4 * problem.lanes), element)
+        self.width = self.value_chunks * ROW_ALIGNMENT // element.itemsize
         self.lanes = Lanes(min(2, widest(self.keys, 1)))
         position = (*problem.batch_position, problem.row, self.lanes.spread("n", self.keys)[1])
         self.score = substitute(expressions[3], score_variables(q, k), position)
@@ -94,18 +108,25 @@ class _Emitter:
             self.lanes.packed_bytes(read) // 4 * (2 * tile.slabs if self.problem.row in read.variables else 1)
             for read in self.score_reads
         )
-        width = self.value_chunks * ROW_ALIGNMENT // self.product.element.itemsize
-        return tile.slabs * (width + tile.keys) // 2 + fetched * tile.keys // 4 // self.lanes.count
+        return tile.slabs * (self.width + tile.keys) // 2 + fetched * tile.keys // 4 // self.lanes.count
+
+    def _shared_bytes(self, tile: Tile) -> int:
+        keys = tile.keys * tile.parts * (1 if self.keys.high <= tile.keys * tile.parts else 2)
+        chunks = tile.rows * (self.key_chunks + 1) + keys * (self.key_chunks + self.value_chunks + 2)
+        return max(ROW_ALIGNMENT * chunks, (tile.parts - 1) * tile.rows * (self.width + 8) * 4)
 
     def tiles(self) -> list[Tile]:
-        rows, batches = typical(self.context, self.problem.rows), self.context.guess(self.problem.batches)
-        is_large = rows > 64 and batches * -(-rows // 128) >= self.context.options.target.multiprocessors
-        return [
+        rows = 1 if self.problem.rows.high <= 16 else typical(self.context, self.problem.rows)
+        warps = self.context.guess(self.problem.batches) * -(-rows // 16) / self.context.options.target.multiprocessors
+        shapes = _FOR_FEW if warps < 2 or rows <= 16 else _FOR_SOME if warps < 8 else _FOR_MANY
+        fitting = [
             tile
-            for tile in (SHAPES if is_large else _FOR_ANY)
-            if tile.shared_bytes(self.key_chunks, self.value_chunks) <= SHARED_BYTES
-            and (self._registers(tile) <= _SUM_REGISTERS or tile is SHAPES[-1])
+            for tile in (*shapes, Tile(4, 1, 32))
+            if self._shared_bytes(tile) <= SHARED_BYTES
+            and self._registers(tile) <= _SUM_REGISTERS
+            and (tile.parts == 1 or self.keys.high > tile.keys * tile.parts // 2)
         ]
+        return list(dict.fromkeys(fitting)) or [x for x in _FOR_LARGE_HEADS if self._shared_bytes(x) <= SHARED_BYTES]
 
     def _write_operands(self, writer: KernelWriter) -> None:
         problem, unit = self.problem, ROW_ALIGNMENT // self.product.element.itemsize
@@ -135,11 +156,14 @@ class _Emitter:
         problem, writer = self.problem, KernelWriter(self.context)
         writer.define_constants(
             WARPS=tile.warps,
+            PARTS=tile.parts,
+            SHARED_BYTES=self._shared_bytes(tile),
+            RESIDENT_BLOCKS=max(1, min(4, 65536 // (tile.threads * (self._registers(tile) + _OTHER_REGISTERS)))),
             SLABS=tile.slabs,
             KEYS=tile.keys,
             KEY_CHUNKS=self.key_chunks,
             VALUE_CHUNKS=self.value_chunks,
-            KEYS_ARE_WHOLE=algebra.content(self.keys) % tile.keys == 0,
+            KEYS_ARE_WHOLE=algebra.content(self.keys) % (tile.keys * tile.parts) == 0,
             SCORE_LANES=self.lanes.count,
             ZEROES_EMPTY_ROWS=self.product.zeroes_empty_rows,
             ZEROES_NAN=self.product.zeroes_nan,
@@ -156,10 +180,10 @@ class _Emitter:
         return writer.launch(
             "attention",
             blocks,
-            32 * tile.warps,
+            tile.threads,
             header="mma.cuh",
             synchronises=True,
-            shared_bytes=tile.shared_bytes(self.key_chunks, self.value_chunks),
+            shared_bytes=self._shared_bytes(tile),
             detail=f"{heads} heads of {size}, {rows} queries, {keys} keys, tile {tile}",
             flops=problem.batches * problem.rows * self.keys * (problem.channels + problem.columns) * 2,
         )
@@ -171,5 +195,5 @@ def emit(context: Context, problem: Problem, expressions: Sequence[Expr], stores
     first, *others = emitter.tiles()
     launch = emitter.launch(first)
     if context.options.tune:
-        launch.variants = tuple(emitter.launch(tile) for tile in others if tile.keys > 16)
+        launch.variants = tuple(map(emitter.launch, others))
     return launch

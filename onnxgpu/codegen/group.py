@@ -67,12 +67,13 @@ class Context:
         return self.assumptions.evaluate.integer(x)
 
     def main_read(self, values: Iterable[Expr]) -> Expr | None:
-        """The read of the largest buffer, preferring activations to constants."""
-        return max(
-            reads_in(values),
-            key=lambda read: (read.attr.buffer.kind != "constant", self.guess(read.attr.buffer.nbytes)),
-            default=None,
-        )
+        """The read that visits the most places. Among equals, activations go before constants, and large before small."""
+
+        def weight(read: Expr) -> tuple[int, bool, int]:
+            places = volume(x.extent for x in read.args[1].variables)
+            return self.guess(places), read.attr.buffer.kind != "constant", self.guess(read.attr.buffer.nbytes)
+
+        return max(reads_in(values), key=weight, default=None)
 
     def by_stride(self, variables: Iterable[Expr], offset: Expr) -> list[Expr]:
         """The variables that move an offset, the one that moves it least first."""

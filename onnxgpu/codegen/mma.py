@@ -10,6 +10,7 @@ from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Context, Store
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.product import ROW_ALIGNMENT, Epilogue, Problem, Product, typical
+from onnxgpu.codegen.wgmma_tiles import STAGING_BYTES
 from onnxgpu.codegen.writer import PARAMETERS, Block, KernelWriter
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.expr import TRUE, ZERO, Expr, index, variable
@@ -119,7 +120,8 @@ def _launch(context: Context, problem: Problem, a: Expr, b: Expr, epilogue: Epil
     blocks = problem.batches * blocks_for(problem.rows, tile.rows) * blocks_for(problem.columns, tile.columns)
     stage_bytes = (tile.rows + tile.columns) * product.row_bytes
     is_crowded = context.guess(blocks) > context.options.target.multiprocessors
-    stages = int(max(2, min(3 if is_crowded else MOST_STAGES, SHARED_BYTES // stage_bytes, steps.high + 1)))
+    room = SHARED_BYTES - STAGING_BYTES * tile.warps_down * tile.warps_across * (problem.lanes == 1)
+    stages = int(max(2, min(3 if is_crowded else MOST_STAGES, room // stage_bytes, steps.high + 1)))
     writer.define_constants(
         WARPS_M=tile.warps_down,
         WARPS_N=tile.warps_across,

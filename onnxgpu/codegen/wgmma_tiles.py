@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from onnxgpu.plan.options import Target
 
 _RESERVED_BYTES = 1024 + 1024 + 256  # the system's share of a block, the ring's alignment, and the barriers
+STAGING_BYTES = 1280  # for each warp, in kernels/unaligned_rows.cuh
 _MULTIPROCESSOR_BYTES = 228 * 1024
 
 
@@ -60,11 +61,16 @@ class Tile:
             return 232
         return min(255, 512 // -(-self.threads // 32 * self.resident // 4) // 8 * 8)
 
+    def _staging_bytes(self, work: Workload) -> int:
+        return 4 * self.groups * STAGING_BYTES if work.lanes == 1 else 0
+
     def _partial_bytes(self) -> int:
         return self.rows * self.columns * 4 if self.split > 1 else 0
 
     def stages(self, work: Workload) -> int:
-        room = _MULTIPROCESSOR_BYTES // self.resident - _RESERVED_BYTES - self._partial_bytes()
+        room = (
+            _MULTIPROCESSOR_BYTES // self.resident - _RESERVED_BYTES - self._partial_bytes() - self._staging_bytes(work)
+        )
         most = -(-work.steps // self.split) if self.split > 1 else 12
         return min(room // ((self.rows + self.columns) * work.row_bytes), max(most, 2))
 
@@ -95,6 +101,7 @@ def _shapes() -> list[Tile]:
         )
         for n in widths
         for paired in (False, True)
+        if not paired or slabs * n * (2 - take_turns) >= 192
     ]
     return small + medium + large
 
@@ -107,27 +114,69 @@ def _fits(tile: Tile, work: Workload, target: Target) -> bool:
         return False
     if tile.columns >= 2 * work.columns and tile.columns > (64 if work.b_is_transposed else 32):
         return False
-    if tile.paired and not (work.is_packed and work.rows > tile.rows):
-        return False
+    if tile.paired:  # keeping two blocks in step pays only in long, plain products that fill the device
+        is_long = work.steps >= 8 and tile.count(work) > target.multiprocessors * 0.9
+        return is_long and work.is_packed and not work.gathers_pixels and work.rows > tile.rows
     if tile.split > 1:
-        is_allowed = work.is_packed and work.has_fixed_depth and work.steps >= tile.split
+        is_allowed = work.is_packed and work.lanes > 1 and work.has_fixed_depth and work.steps >= tile.split
         return is_allowed and tile.count(work) <= 2 * target.multiprocessors
     return True
 
 
+@dataclass(frozen=True)
+class Costs:
+    """Microseconds, fitted to the times of all tiles on convolutional and transformer layers in place on an H100."""
+
+    launch: float = 1.19
+    product: float = 1.37e-07  # for each byte of depth in each sum
+    operand_fetch: float = 0.958  # columns' worth of time that a warpgroup spends on its rows
+    step: float = 0.00159  # for a lone warpgroup to turn to the next stage
+    copied_byte: float = 1.4e-06
+    gathered_row: float = 0.00163
+    copy_latency: float = 1.24
+    paired_share: float = 0.607  # of the weights' copy time that is left with multicast
+    shared_byte: float = 8.28e-08  # through L2, for all multiprocessors together
+    epilogue: float = 0.0139
+    epilogue_byte: float = 1.57e-05
+    epilogue_operation: float = 6.61e-06
+    interference: float = 0.719  # the share of the shorter that shows, when products and epilogues overlap
+    split: float = 0.403
+    split_block: float = 0.0303
+    split_element: float = 0.000151
+    pair: float = 0.301
+    lone_epilogue: float = 0.0357  # the share by which an epilogue is longer when one warpgroup does it all
+    lone_interference: float = 0.726  # as `interference`, between blocks that do not take turns
+
+
+COSTS = Costs()
+
+
 def estimate(tile: Tile, work: Workload, target: Target) -> float:
     """Microseconds, in a chain of dependent launches."""
-    blocks = tile.count(work)
-    rounds = math.ceil(blocks / target.multiprocessors)
-    steps = -(-work.steps // tile.split)
-    multiply = tile.rows * max(tile.columns, 64) * work.row_bytes / 4096 / 1750
-    copy = (tile.rows + tile.columns / (1 + tile.paired)) * work.row_bytes / 85_000
-    main = steps * max(multiply, copy, 0.06)
-    elements = tile.rows * tile.columns / tile.split
-    epilogue = 0.3 + elements * (work.bytes_per_element / 40_000 + work.operations_per_element / 150_000)
-    overlaps = tile.take_turns or tile.resident > 1
-    total = (rounds - 1) * (max(main, epilogue) if overlaps else main + epilogue) + main + epilogue
-    return total + (0.7 + 0.05 * tile.split) * (tile.split > 1) + 1.5 * (tile.resident == 1) + 0.3 * tile.paired
+    costs, blocks = COSTS, tile.count(work)
+    usable = target.multiprocessors - (target.multiprocessors // 11 if tile.cluster > 2 else 0)
+    rounds, steps = math.ceil(blocks / usable), -(-work.steps // tile.split)
+    side_by_side = min(rounds, tile.resident)
+    multipliers = side_by_side * (1 if tile.take_turns else tile.groups)
+
+    multiply = (
+        tile.rows * (tile.columns + costs.operand_fetch) * work.row_bytes * costs.product + costs.step / multipliers
+    )
+    weights = tile.columns * (costs.paired_share if tile.paired else 1) * work.row_bytes
+    pixels = tile.rows * max(work.row_bytes * costs.copied_byte, costs.gathered_row * work.gathers_pixels)
+    latency = costs.copy_latency / (tile.stages(work) * side_by_side)
+    traffic = (tile.rows * work.row_bytes + weights) * costs.shared_byte * blocks / rounds
+    main = steps * sum(x**4 for x in (multiply, pixels + weights * costs.copied_byte, latency, traffic)) ** 0.25
+
+    per_element = work.bytes_per_element * costs.epilogue_byte + work.operations_per_element * costs.epilogue_operation
+    epilogue = costs.epilogue + tile.rows * tile.columns / tile.split * per_element
+    shown = costs.interference if tile.take_turns else costs.lone_interference if tile.resident > 1 else 1
+    later = max(main, epilogue) + shown * min(main, epilogue)
+    last = epilogue * (1 + costs.lone_epilogue * (multipliers == 1))
+    total = costs.launch + main + last + (rounds - 1) * later + costs.pair * tile.paired
+    if tile.split > 1:
+        total += costs.split + costs.split_block * tile.split + costs.split_element * tile.rows * tile.columns * rounds
+    return float(total)
 
 
 def ranked(work: Workload, target: Target) -> list[Tile]:

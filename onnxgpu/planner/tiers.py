@@ -17,6 +17,7 @@ from onnxgpu.ir.views import move_axis, narrow, padded_load, reshape
 from onnxgpu.plan.options import Options
 
 FEW = 8  # with fewer columns or less depth, a tile would be mostly padding, and a reduction is quicker
+WIDE = 64  # columns, from which writing unaligned rows takes much of a product's time
 MOST_ROWS = 2**31 - 1024  # tensor maps take 32-bit coordinates
 
 
@@ -59,13 +60,15 @@ def _packed(
     """weight(group, column, tap, channel, mask) in the order that `Packing` describes, and the bytes of a step."""
     row_bytes = _row_bytes(channels, element)
     depth = row_bytes // element.itemsize
-    packing = Packing(8 if min(element.itemsize, result.itemsize) == 2 else 4, -(-channels // depth))
-    band = 4 * packing.lanes
+    lanes = 8 if min(element.itemsize, result.itemsize) == 2 else 4
+    packing = Packing(1 if columns % lanes and columns > WIDE else lanes, -(-channels // depth))
+    lanes = max(packing.lanes, 2)
+    band = 4 * lanes
 
     def value(step: Expr, place: Expr, k: Expr) -> Expr:
         group, tap, part = unflatten(step, (groups, taps, packing.steps_per_tap))
-        pair, thread, half = unflatten(place % band, (packing.lanes // 2, 4, 2))
-        column, channel = place // band * band + thread * packing.lanes + pair * 2 + half, part * depth + k
+        pair, thread, half = unflatten(place % band, (lanes // 2, 4, 2))
+        column, channel = place // band * band + thread * lanes + pair * 2 + half, part * depth + k
         return weight(group, column, tap, channel, (column < columns) & (channel < channels))
 
     shape = (groups * taps * packing.steps_per_tap, round_up(columns, band), depth)
