@@ -41,7 +41,7 @@ def constant(value: bool | int | float, dtype: DType) -> str:
 def is_rounded(x: Expr) -> bool:
     """Whether a narrow float's register is known to hold a value of its type."""
     if x.op == "read":
-        return x.attr.dtype is x.dtype  # type: ignore[no-any-return]
+        return x.attr.dtype is x.dtype
     if x.op in ("neg", "abs", "min", "max", "where"):
         return all(is_rounded(arg) for arg in x.args if arg.dtype is x.dtype) if x.depth < 12 else False
     return x.op in ("cast", "bitcast")

@@ -67,7 +67,7 @@ class Context:
         return self.assumptions.evaluate.integer(x)
 
     def main_read(self, values: Iterable[Expr]) -> Expr | None:
-        """The read that visits the most places. Among equals, activations go before constants, and large before small."""
+        """The read that visits the most places. Among equals, activations come first, then large buffers."""
 
         def weight(read: Expr) -> tuple[int, bool, int]:
             places = volume(x.extent for x in read.args[1].variables)

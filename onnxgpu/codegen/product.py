@@ -137,7 +137,7 @@ class Problem:
 
 
 class Epilogue:
-    """Everything fused after a product, for one vector of columns. Its reads are apart, so that they can start early."""
+    """All that is fused after a product, for one vector of columns. Its reads are apart, so they can start early."""
 
     def __init__(self, problem: Problem, stores: Sequence[Store], lane_count: int) -> None:
         self.problem, self.lanes = problem, Lanes(lane_count)

@@ -153,9 +153,8 @@ class _RowKernel:
         early = [x for x in reads if x.attr.buffer.kind == "constant" and not any(arg.reads for arg in x.args)]
         self.cache(body, early)
         body.line("wait_for_inputs();")
-        body.line(
-            f"if ({'!is_live' if shape.parts == 1 else f'Index(blockIdx.x) * {shape.rows_per_block} >= {rows}'}) return;"
-        )
+        is_spare = "!is_live" if shape.parts == 1 else f"Index(blockIdx.x) * {shape.rows_per_block} >= {rows}"
+        body.line(f"if ({is_spare}) return;")
         for x in walk((value for values in passes for value in values), touches_memory):
             if x.variables <= {self.row}:  # such as an embedding's checked index: once a row, not once an element
                 body.value(x)

@@ -78,11 +78,11 @@ def generate(shape: Sequence[Dim], element: Callable[..., Operand]) -> Tensor:
     if not definition.is_free and not tensor.is_empty and len(value.variables) < sum(not x.is_const for x in variables):
         core = generate(varying, lambda *_: value)  # computed once, not for each repeat
         return Tensor(shape, value.dtype, Map(core[core.variables]))
-    if tensor.is_static and 0 < tensor.size <= EAGER_ELEMENTS and value.dtype.kind != "complex":
-        if all(source.elements is not None for source in tensor.primitive.inputs):
-            elements = [substitute(value, variables, at) for at in positions(shape)]
-            if all(x.is_uniform for x in elements):
-                return literal(elements, value.dtype, [int(size) for size in shape])
+    is_small = tensor.is_static and 0 < tensor.size <= EAGER_ELEMENTS and value.dtype.kind != "complex"
+    if is_small and all(source.elements is not None for source in definition.inputs):
+        elements = [substitute(value, variables, at) for at in positions(shape)]
+        if all(x.is_uniform for x in elements):
+            return literal(elements, value.dtype, [int(size) for size in shape])
     return tensor
 
 

@@ -111,7 +111,7 @@ class _Match:
             _require(one.is_const and one.attr == 1)
         else:
             power, total = _operands(weight, "div")
-        score, top = _operands(*_operands(power, "exp"), "sub")
+        score, top = _operands(_operands(power, "exp")[0], "sub")
         _require(self._reduced(total, "add") is power and self._reduced(top, "max") is score)
         if guard is not None:
             left, right = _operands(guard, "eq")

@@ -48,9 +48,9 @@ class Layouts:
                 assert group.anchor is not None
                 for operand, load in enumerate(group.anchor.expressions[: len(product.operands)]):
                     self._note_operand(product, operand, load)
-            if options.precision == "fp16" and not group.is_constant:
-                if isinstance(product, Product) or not self._halved.isdisjoint(group.inputs):
-                    self._halved.update(x for x in group.members if not isinstance(x.primitive, Reduce))
+            follows_product = isinstance(product, Product) or not self._halved.isdisjoint(group.inputs)
+            if options.precision == "fp16" and follows_product and not group.is_constant:
+                self._halved.update(x for x in group.members if not isinstance(x.primitive, Reduce))
 
     def _note_operand(self, product: Product, operand: int, load: Expr) -> None:
         if load.op != "load":

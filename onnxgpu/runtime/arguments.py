@@ -17,7 +17,7 @@ _STRUCT_ALIGNMENT = 64
 
 @dataclass
 class SizeTable:
-    """The arguments that change with the symbols. Kernels read them from device memory, so a graph outlasts a change."""
+    """The arguments that change with the symbols. Kernels read them from memory, so a graph outlasts a change."""
 
     offsets: dict[SizeBlock | TensorMap, int] = field(default_factory=dict)
     nbytes: int = 0

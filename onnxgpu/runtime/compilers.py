@@ -148,7 +148,7 @@ class HostCompiler(Compiler):
         raise CompilerError("the host device needs a C++ compiler; install g++ or clang++, or name one in CXX")
 
     @functools.cached_property
-    def identity(self) -> str:  # type: ignore[override]
+    def identity(self) -> str:
         program = Path(self.command[0]).resolve()
         return " ".join([platform.machine(), str(program), str(program.stat().st_mtime_ns), *self.command])
 

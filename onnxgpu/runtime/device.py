@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,11 @@ class Memory:
 
     def part(self, offset: int, nbytes: int) -> Memory:
         return Memory(self.address + offset, nbytes, self.owner)
+
+
+def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
+    """Host memory as an array."""
+    return np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address)), np.uint8)
 
 
 def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -24,14 +24,10 @@ from onnxgpu.plan.data import Kernel
 from onnxgpu.plan.options import HOST
 from onnxgpu.runtime import cache
 from onnxgpu.runtime.compilers import HostCompiler, processors
-from onnxgpu.runtime.device import Call, Device, Memory, bytes_of, in_sequence
+from onnxgpu.runtime.device import Call, Device, Memory, bytes_at, bytes_of, in_sequence
 
 _THREADS_WORTH_A_WORKER = 4096
 _per_thread = threading.local()
-
-
-def _view(address: int, nbytes: int) -> NDArray[np.uint8]:
-    return np.frombuffer((ctypes.c_ubyte * nbytes).from_address(address), np.uint8)
 
 
 class _Library:
@@ -90,16 +86,16 @@ class HostDevice(Device):
 
     def allocate_shared(self, nbytes: int) -> tuple[Memory, NDArray[np.uint8]]:
         memory = self.allocate(nbytes)
-        view = _view(memory.address, nbytes)
+        view = bytes_at(memory.address, nbytes)
         view[:] = 0
         return memory, view
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        _view(address, array.nbytes)[:] = bytes_of(array)
+        bytes_at(address, array.nbytes)[:] = bytes_of(array)
 
     def download(self, transfers: Sequence[tuple[int, NDArray[Any]]]) -> None:
         for address, array in transfers:
-            bytes_of(array)[:] = _view(address, array.nbytes)
+            bytes_of(array)[:] = bytes_at(address, array.nbytes)
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         ctypes.memmove(destination, source, nbytes)

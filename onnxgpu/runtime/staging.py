@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.plan.arena import aligned
-from onnxgpu.runtime.device import bytes_of
+from onnxgpu.runtime.device import bytes_at, bytes_of
 from onnxgpu.runtime.driver import Context, api, check
 
 CHUNK_BYTES = 1 << 20  # the engine moves one chunk while the processor copies the next
@@ -21,7 +20,7 @@ class Pinned:
     def __init__(self, context: Context, nbytes: int) -> None:
         self.address = int(check(api().cuMemHostAlloc(nbytes, api().CU_MEMHOSTALLOC_DEVICEMAP)))
         context.own(self, api().cuMemFreeHost, self.address)
-        self.bytes = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(self.address), np.uint8)
+        self.bytes = bytes_at(self.address, nbytes)
 
 
 class Staging:
