@@ -12,7 +12,7 @@ from onnxgpu.ir.build import stored
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ONE, Expr, Operand
 from onnxgpu.ir.scalar import to_expr
-from onnxgpu.ir.sizes import Dim
+from onnxgpu.ir.sizes import Dim, flatten, same
 from onnxgpu.ir.tensor import Custom, Layout, Map, Tensor
 from onnxgpu.plan.data import Buffer, Launch
 
@@ -59,12 +59,23 @@ class CustomCall:
         return writer.launch(template.partition(".")[0], to_expr(blocks), threads, synchronises=synchronises)
 
 
+def _as_operand(x: Tensor) -> Tensor:
+    """A stated layout makes a map write just what the kernel reads, in its own type whatever the precision."""
+    if not isinstance(x.primitive, Map):
+        return x
+    if x.primitive.is_view:
+        base: Tensor = x.primitive.value.attr
+        in_order = flatten(x.primitive.value.args[1:], base.shape) is flatten(x.variables, x.shape)
+        if in_order and same(base.size, x.size) and not isinstance(base.primitive, Map):
+            return base  # a kernel sees no shapes, so a reshape needs no copy
+    return stored(x, Layout())
+
+
 def custom(
     inputs: Sequence[Tensor],
     outputs: Sequence[tuple[Sequence[Dim], DType]],
     emit: Callable[[CustomCall], Sequence[Launch]],
 ) -> tuple[Tensor, ...]:
     """Tensors of the given shapes and types, which the launches of `emit` compute. None of the inputs is empty."""
-    # A stated layout makes a map write what the kernel reads, in its own type whatever the precision.
-    primitive = Custom([stored(x, Layout()) if isinstance(x.primitive, Map) else x for x in inputs], emit)
+    primitive = Custom([_as_operand(x) for x in inputs], emit)
     return tuple(Tensor(shape, dtype, primitive) for shape, dtype in outputs)

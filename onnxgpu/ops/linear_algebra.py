@@ -14,6 +14,8 @@ from onnxgpu.ops.registry import op
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     require_one_type(a, b)
+    if not (a.dtype.is_float or a.dtype.is_integer):
+        raise ModelError(f"its operands must hold real numbers, not {a.dtype}")
     return products.matmul(a, b)
 
 

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnxgpu.codegen.custom import CustomCall, custom
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, scalar, views
 from onnxgpu.ir.dtypes import BOOL, INT64, UINT32, UINT64
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.sizes import Dim, flatten, product, same
-from onnxgpu.ir.tensor import Index, Scan, Tensor, variables_for
+from onnxgpu.ir.sizes import Dim, ceil_div, flatten, product, same
+from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ops.complex_parts import complex_product, join_parts, split_parts
 from onnxgpu.ops.context import axis_of, checked_index
 from onnxgpu.ops.gathers import check_element_indices
@@ -26,8 +27,11 @@ from onnxgpu.ops.indices import (
 )
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.sorting import sort
+from onnxgpu.plan.data import Launch
 
-Combine = Callable[[Index, Index], Sequence[Expr]]
+THREADS = 256
+FAN_IN = 64  # values that one thread combines in one pass
+_OPERATIONS = ("add", "mul", "max", "min")  # as kernels/combine_runs.cuh numbers them
 
 
 def _targets(shape: Sequence[Dim], bounds: Sequence[Dim], position: Callable[..., Sequence[Expr]]) -> Tensor:
@@ -95,45 +99,54 @@ def _integer_mean(data: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
     return views.cast(mean, data.dtype)
 
 
-def _combine_in_order(data: Tensor, targets: Tensor, updates: Tensor, combine: Combine) -> Tensor:
-    """Sorts the points by target, and scans each run of equal targets. The last axis holds a value's parts."""
-    (rows, columns, parts), (points,) = data.shape, targets.shape
+def _run_totals(sorted_targets: Tensor, order: Tensor, updates: Tensor, operation: str) -> Tensor:
+    """At the last point of each run of equal targets, the run's updates combined. Other points hold no meaning."""
+    points, columns, parts = updates.shape
+    strides = [1]
+    while points > strides[-1] * FAN_IN:
+        strides.append(strides[-1] * FAN_IN)
+
+    def emit(call: CustomCall) -> list[Launch]:
+        return [
+            call.launch(
+                "combine_runs.cuh",
+                ceil_div(points * columns, THREADS),
+                THREADS,
+                reads=dict(zip(("targets", "order", "updates"), call.inputs, strict=True)),
+                writes={"totals": call.outputs[0]},
+                sizes={"points": points, "columns": columns, "stride": stride, "span": stride * FAN_IN},
+                constants={"PARTS": int(parts), "REDUCTION": _OPERATIONS.index(operation)},
+                types={"Real": updates.dtype.compute},
+            )
+            for stride in strides
+        ]
+
+    return custom([sorted_targets, order, updates], [(updates.shape, updates.dtype.compute)], emit)[0]
+
+
+def _combine_in_order(data: Tensor, targets: Tensor, updates: Tensor, operation: str) -> Tensor:
+    """Sorts the points by target, and combines each run. The last axis holds a value's one or two parts."""
+    (rows, _, parts), (points,) = data.shape, targets.shape
     sorted_targets, order = sort(views.cast(targets, UINT64 if targets.dtype is INT64 else UINT32))
-    sorted_targets = views.cast(sorted_targets, targets.dtype)
-
-    def within_run(a: Index, b: Index) -> list[Expr]:
-        """The later target wins, which makes a scan start afresh at each run."""
-        choices = zip(combine(a[1:], b[1:]), a[1:], b[1:], strict=True)
-        values = (scalar.where(a[0].eq(b[0]), both, scalar.where(a[0] > b[0], x, y)) for both, x, y in choices)
-        return [scalar.maximum(a[0], b[0]), *values]
-
-    column, i = variables_for((columns, points))
-    values = [sorted_targets[i], *(updates[checked_index(order[i], points), column, k] for k in range(parts))]
-    scan = Scan(values, build.combiner([scalar.const(-1, x.dtype) for x in values], within_run))
-    _, *totals = (Tensor((columns, points), x.dtype, scan) for x in values)
-    run_ends = _last_writers(sorted_targets, rows)
+    totals, run_ends = _run_totals(sorted_targets, order, updates, operation), _last_writers(sorted_targets, rows)
 
     def element(row: Expr, column: Expr, part: Expr) -> Expr:
-        is_written = run_ends[row] >= 0
-        total = tuple(x.load((column, checked_index(run_ends[row], points)), is_written) for x in totals)
-        combined = combine(tuple(data[row, column, k] for k in range(parts)), total)
-        return scalar.where(is_written, scalar.select(part, combined), data[row, column, part])
+        is_written, end = run_ends[row] >= 0, checked_index(run_ends[row], points)
+        own = data[row, column, part].widen()
+        if parts == 2 and operation == "mul":
+            total = [totals.load((end, column, k), is_written) for k in (0, 1)]
+            combined = scalar.select(part, complex_product([data[row, column, k] for k in (0, 1)], total))
+        else:
+            combined = scalar.apply(operation, own, totals.load((end, column, part), is_written))
+        return scalar.where(is_written, combined, own)
 
     return build.generate(data.shape, element)
 
 
 def _combine_floats(data: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
     is_complex = data.dtype.kind == "complex"
-
-    def combine(a: Index, b: Index) -> Sequence[Expr]:
-        if is_complex and reduction == "mul":
-            return complex_product(a, b)
-        return [scalar.apply("add" if reduction == "mean" else reduction, x, y) for x, y in zip(a, b, strict=True)]
-
-    def parts(x: Tensor) -> Tensor:
-        return split_parts(x) if is_complex else views.reshape(views.widen(x), (*x.shape, 1))
-
-    result = _combine_in_order(parts(data), targets, parts(updates), combine)
+    own, given = (split_parts(x) if is_complex else views.reshape(x, (*x.shape, 1)) for x in (data, updates))
+    result = _combine_in_order(own, targets, given, "add" if reduction == "mean" else reduction)
     if reduction == "mean":
         counts = views.reshape(_counts(targets, data.shape[0]), (data.shape[0], 1, 1))
         result = views.elementwise(lambda total, count: total / count.cast(total.dtype), result, counts)

@@ -9,7 +9,7 @@ from onnxgpu.runtime.compilers import Compiler, Nvrtc
 from tests.graphs import model_of, node, random
 from tests.ops.lone_node import ints
 
-TEMPLATES = ["sort_tiles", "sort_merge", "suppress", "determinant", "fourier_pass", "reinterpret", "scan", "atomic"]
+TEMPLATES = ("sort_tiles", "sort_merge", "suppress", "determinant", "fourier_pass", "combine_runs", "scan", "atomic")
 
 
 class _PlannedError(Exception):
