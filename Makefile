@@ -13,8 +13,9 @@ endif
 
 DEMO := models/files/demo.onnx
 WORKERS ?= 2
+DEVICE ?= host
 
-.PHONY: run test test-gpu lint bench
+.PHONY: run test test-gpu conformance operators lint bench
 
 run: $(DEMO) $(ENVIRONMENT)
 	$(PYTHON) -m onnxgpu run $(DEMO) $(ARGS)
@@ -24,6 +25,12 @@ test: $(ENVIRONMENT)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n $(WORKERS) --device=cuda $(ARGS)
+
+conformance: $(ENVIRONMENT)
+	$(PYTHON) -m tests.conformance --device=$(DEVICE) --workers=$(WORKERS) $(ARGS)
+
+operators: $(ENVIRONMENT)
+	$(PYTHON) -m tests.operator_table
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,6 +35,13 @@ class TensorInfo:
 
 def _names(given: Iterable[str] | str) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def _whole_number(option: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UsageError(f"{option} must be an integer, not {value!r}") from None
 
 
 def _with_fetched(graph: Graph, fetch: Iterable[str]) -> list[ValueInfo]:
@@ -82,6 +90,9 @@ class Session:
         memory_limit: int | None = None,
         progress: Progress | None = None,
     ) -> None:
+        seed = _whole_number("seed", seed)
+        if memory_limit is not None and _whole_number("memory_limit", memory_limit) < 0:
+            raise UsageError(f"memory_limit must be a number of bytes, not {memory_limit}")
         self.model = model if isinstance(model, Model) else loader.load(model)
         self.precision, self.seed = precision, seed
         graph = self.model.graph

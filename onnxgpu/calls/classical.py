@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import AttributeProto, helper, numpy_helper
+from onnx.defs import OpSchema
 
 from onnxgpu.errors import InputError, UnsupportedError
 from onnxgpu.loader import Node
@@ -19,12 +21,18 @@ Array = NDArray[Any]
 _evaluators: weakref.WeakKeyDictionary[Node, Any] = weakref.WeakKeyDictionary()
 
 
-def _evaluator(node: Node) -> Any:
+@functools.cache
+def _schema(op_type: str, opset: int, domain: str) -> OpSchema:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        raise UnsupportedError(f"the operator does not exist at opset {opset}") from None
+    return _schema(op_type, schema.since_version - 1, domain) if schema.deprecated else schema
+
+
+def _evaluator(node: Node, schema: OpSchema) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import, and few models need it
 
-    schema = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
-    if schema.deprecated:
-        schema = onnx.defs.get_schema(node.op_type, schema.since_version - 1, node.domain)
     inputs, outputs = [f"x{i}" for i in range(len(node.inputs))], [f"y{i}" for i in range(len(node.outputs))]
     proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
     for name, value in node.attributes.items():
@@ -39,9 +47,15 @@ def _evaluator(node: Node) -> Any:
 
 
 def by_reference(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    schema = _schema(node.op_type, node.opset, node.domain)
     if node not in _evaluators:
-        _evaluators[node] = _evaluator(node)
-    return tuple(_evaluators[node].run(None, {f"x{i}": x for i, x in enumerate(inputs)}))
+        _evaluators[node] = _evaluator(node, schema)
+    # onnx.reference computes in the type of the input, even where the result is defined to be float32.
+    are_floats = [formal.type_str == "tensor(float)" for formal in schema.outputs]
+    if any(are_floats) and node.op_type != "OneHotEncoder":
+        inputs = [x.astype(np.float32) if x.dtype.kind == "i" else x for x in inputs]
+    results = _evaluators[node].run(None, {f"x{i}": x for i, x in enumerate(inputs)})
+    return tuple(x.astype(np.float32) if is_float else x for x, is_float in zip(results, are_floats, strict=False))
 
 
 def zip_map(

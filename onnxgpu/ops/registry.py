@@ -75,14 +75,24 @@ def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     while given and not node.inputs[len(given) - 1]:
         given.pop()
     try:
-        _signature(function).bind(*given, **node.attributes)
+        bound = _signature(function).bind(*given, **node.attributes)
     except TypeError as error:
         raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
+    if None in given:
+        _check_omissions(bound)
     results = function(*given, **node.attributes)
     results = results if isinstance(results, tuple) else (results,)
     if any(node.outputs[len(results) :]):
         raise UnsupportedError(f"only {len(results)} of its {len(node.outputs)} outputs can be computed")
     return results
+
+
+def _check_omissions(bound: inspect.BoundArguments) -> None:
+    """Schemas do not cover a variadic input, or an operator of another domain."""
+    for name, value in bound.arguments.items():
+        is_omitted = value is None or (isinstance(value, tuple) and None in value)
+        if is_omitted and bound.signature.parameters[name].annotation in ("Tensor", Tensor):
+            raise ModelError("an input that it needs is omitted")
 
 
 def _through_function_body(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -175,7 +175,7 @@ def _borrowed(address: int, owner: object, dtype: DType, shape: tuple[int, ...],
 
 def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
     """The value where it stands, if it is a device array; None if it is on the host."""
-    if isinstance(value, DeviceArray) and value.device is device:
+    if isinstance(value, DeviceArray) and (value.device is device or value.device.kind == device.kind == "host"):
         return _borrowed(value.memory.address, value, dtypes.from_numpy(value.dtype), value.shape, None)
     where = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else None
     if (where[0] not in (_CUDA, _CUDA_MANAGED)) if where else not hasattr(value, "__cuda_array_interface__"):

@@ -35,23 +35,29 @@ def select(arguments):
     return [case for case in cases if not (arguments.no_expanded and "_expanded" in case.name)]
 
 
-def main():
-    arguments, start, counts = parse_arguments(), time.monotonic(), Counter()
-    if not (cases := select(arguments)):
-        sys.exit("no test matches")
-    for case, failure in run_all(cases, arguments.device, max(arguments.workers, 1), arguments.timeout):
-        is_listed = case.name in EXPECTED_FAILURES
+def judge(cases, expected_failures, device, workers, timeout):
+    """Prints each surprise and a summary, and tells whether all went as listed."""
+    start, counts = time.monotonic(), Counter()
+    for case, failure in run_all(cases, device, workers, timeout):
+        is_listed = case.name in expected_failures
         counts[failure is None, is_listed] += 1
         if failure is None and is_listed:
             print(f"PASSED {case.name}, which is listed as an expected failure", flush=True)
         elif failure is not None and not is_listed:
             print(f"FAILED {case.name}: {failure}", flush=True)
     print(
-        f"onnx {onnx.__version__} on {arguments.device}: {counts[True, False] + counts[True, True]} of {len(cases)} "
+        f"onnx {onnx.__version__} on {device}: {counts[True, False] + counts[True, True]} of {len(cases)} "
         f"passed, {counts[False, True]} failed as expected, {counts[False, False]} failed unexpectedly "
         f"({time.monotonic() - start:.0f} s)"
     )
-    sys.exit(bool(counts[False, False] or counts[True, True]))
+    return not counts[False, False] and not counts[True, True]
+
+
+def main():
+    arguments = parse_arguments()
+    if not (cases := select(arguments)):
+        sys.exit("no test matches")
+    sys.exit(not judge(cases, EXPECTED_FAILURES, arguments.device, max(arguments.workers, 1), arguments.timeout))
 
 
 if __name__ == "__main__":
