@@ -67,19 +67,21 @@ class Tile:
         return f"{self.rows}x{self.keys} {self.warps}x{self.parts} warps"
 
 
-# Each in order of preference: for when queries alone fill the device, half fill it, or leave most of it idle.
-_FOR_MANY = (Tile(4, 1, 32), Tile(4, 2, 32), Tile(4, 1, 64), Tile(8, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
-_FOR_SOME = (Tile(4, 1, 64, 2), Tile(4, 1, 32, 2), Tile(4, 1, 64), Tile(2, 1, 32, 4), Tile(4, 1, 32))
+# Each in order of preference: for when queries alone fill the device, half fill it, leave most of it idle, or are
+# so few that one warp takes a head's.
+_FOR_MANY = (Tile(4, 2, 32), Tile(4, 1, 32), Tile(4, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
+_FOR_SOME = (Tile(4, 1, 32, 2), Tile(4, 1, 128), Tile(4, 1, 64), Tile(8, 1, 64), Tile(4, 1, 64, 2))
 _FOR_FEW = (
-    Tile(1, 1, 32, 8),
-    Tile(2, 1, 64, 4),
-    Tile(1, 1, 32, 4),
-    Tile(1, 1, 16, 8),
     Tile(2, 1, 32, 4),
-    Tile(1, 1, 16, 4),
+    Tile(4, 1, 64),
+    Tile(4, 1, 32, 2),
+    Tile(4, 1, 64, 2),
+    Tile(4, 1, 32, 4),
+    Tile(2, 1, 64, 4),
 )
+_FOR_ONE_SLAB = (Tile(1, 1, 16, 8), Tile(1, 1, 32, 4), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
 _FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(1, 1, 16))
-SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_LARGE_HEADS))
+SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_LARGE_HEADS))
 
 
 def _chunks(size: int, multiple: int, element: DType) -> int:
@@ -116,14 +118,15 @@ class _Emitter:
         return max(ROW_ALIGNMENT * chunks, (tile.parts - 1) * tile.rows * (self.width + 8) * 4)
 
     def tiles(self) -> list[Tile]:
-        rows = 1 if self.problem.rows.high <= 16 else typical(self.context, self.problem.rows)
+        rows = 1 if self.context.assumptions.size(self.problem.rows) <= 16 else typical(self.context, self.problem.rows)
         warps = self.context.guess(self.problem.batches) * -(-rows // 16) / self.context.options.target.multiprocessors
-        shapes = _FOR_FEW if warps < 2 or rows <= 16 else _FOR_SOME if warps < 8 else _FOR_MANY
+        shapes = _FOR_ONE_SLAB if rows == 1 else _FOR_FEW if warps < 2 else _FOR_SOME if warps < 8 else _FOR_MANY
         fitting = [
             tile
             for tile in (*shapes, Tile(4, 1, 32))
             if self._shared_bytes(tile) <= SHARED_BYTES
             and self._registers(tile) <= _SUM_REGISTERS
+            and (tile.slabs == 1 or -rows % tile.rows <= rows // 8)
             and (tile.parts == 1 or self.keys.high > tile.keys * tile.parts // 2)
         ]
         return list(dict.fromkeys(fitting)) or [x for x in _FOR_LARGE_HEADS if self._shared_bytes(x) <= SHARED_BYTES]

@@ -79,7 +79,7 @@ def typical(context: Context, extent: Expr) -> int:
     size = context.assumptions.size(extent)
     if isinstance(size, int):
         return size
-    return next((limit // 2 for limit in (256, 1024, 4096, 16384) if size <= limit), max(current(size), 32768))
+    return next((limit // 2 for limit in (64, 256, 1024, 4096, 16384) if size <= limit), max(current(size), 32768))
 
 
 class Problem:

@@ -201,4 +201,11 @@ def emit(
                 lanes.store(block, [store.placed(place) for store in row_stores])
     blocks = blocks_for(kernel.row.extent, shape.rows_per_block)
     detail = f"{kernel.detail}, {len(reductions)} reduction(s), {shape.parts} thread(s) a row"
-    return writer.launch("reduce", blocks, shape.threads, synchronises=shape.parts > 1, detail=detail)
+    products = sum(map(_is_dot_product, reductions))
+    flops = volume(x.extent for x in (*rows, *columns)) * (2 * products) if products else None
+    return writer.launch("reduce", blocks, shape.threads, synchronises=shape.parts > 1, detail=detail, flops=flops)
+
+
+def _is_dot_product(reduction: Reduction) -> bool:
+    term = reduction.values[0]
+    return term.op == "mul" and term.args[0] is not term.args[1] and all(map(touches_memory, term.args))

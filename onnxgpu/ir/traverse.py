@@ -131,7 +131,7 @@ class Evaluator:
     """The values of uniform expressions, for given values of the symbols."""
 
     def __init__(self, values: Values) -> None:
-        self._values = values
+        self.values = values
         self._done: dict[Expr, Number] = {}
 
     def __call__(self, x: Expr) -> Number:
@@ -148,7 +148,7 @@ class Evaluator:
     def _compute(self, x: Expr, args: list[Number]) -> Number:
         match x.op:
             case "symbol":
-                return self._values[x.attr]
+                return self.values[x.attr]
             case "sum":
                 return int(sum(c * arg for c, arg in zip(x.attr[0], args, strict=True)) + x.attr[1])
             case "product" | "extent":

@@ -168,10 +168,12 @@ def _fused(
         all(isinstance(x, int) and x <= LARGEST_HEAD for x in heads), f"its head size is free or over {LARGEST_HEAD}"
     )
     (q, q_factor), (k, k_factor) = (_without_scale(cone, x) for x in (first.a, first.b))
+    scaled = {x for x, bare in ((first.a, q), (first.b, k)) if bare is not x}
+    scaled |= {load.attr for x in scaled for load in loads_in((x[x.variables],))}
     q, k = (views.reshape(x, (*result.shape[:-2], *x.shape[-2:])) for x in (q, k))
     score = match.in_terms_of_products(score, score_variables(q, k), q_factor * k_factor)
     attention = Attention((q, k, second.b), score, element, match.zeroes_empty_rows, match.zeroes_nan)
-    return Tensor(result.shape, result.dtype, attention), between
+    return Tensor(result.shape, result.dtype, attention), between | scaled
 
 
 def fuse_attention(cone: Cone, options: Options, remarks: list[str]) -> None:

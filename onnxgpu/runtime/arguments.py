@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
-from onnxgpu.ir.traverse import Evaluator
+from onnxgpu.ir.compiled import values_of
+from onnxgpu.ir.expr import Number
+from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.plan.data import Buffer, FaultSite, FloatValue, Launch, Pointer, SizeBlock, TensorMap
 from onnxgpu.runtime.device import Device
 from onnxgpu.runtime.faults import FaultRecord
@@ -15,33 +16,35 @@ from onnxgpu.runtime.tensor_maps import NBYTES as MAP_BYTES
 _STRUCT_ALIGNMENT = 64
 
 
-@dataclass
 class SizeTable:
     """The arguments that change with the symbols. Kernels read them from memory, so a graph outlasts a change."""
 
-    offsets: dict[SizeBlock | TensorMap, int] = field(default_factory=dict)
-    nbytes: int = 0
+    def __init__(self, launches: Iterable[Launch]) -> None:
+        arguments = dict.fromkeys(
+            x for launch in launches for x in launch.arguments if isinstance(x, SizeBlock | TensorMap)
+        )
+        self._maps = [x for x in arguments if isinstance(x, TensorMap) and x.is_symbolic]
+        blocks = [x for x in arguments if isinstance(x, SizeBlock)]
+        self.offsets: dict[object, int] = {x: number * MAP_BYTES for number, x in enumerate(self._maps)}
+        self.nbytes = len(self._maps) * MAP_BYTES
+        for block in blocks:
+            self.offsets[block] = self.nbytes
+            self.nbytes += 8 * len(block.sizes)
+        self._sizes = values_of(tuple(size for block in blocks for size in block.sizes))
+        self._map_sizes = values_of(
+            tuple(dict.fromkeys(x for recipe in self._maps for x in recipe.expressions if x.symbolic))
+        )
+        self._encoded: tuple[tuple[Number, ...], bytes] = ((), b"")  # in decoding, the maps' sizes seldom change
 
-    def add(self, launch: Launch) -> None:
-        for argument in launch.arguments:
-            if isinstance(argument, SizeBlock | TensorMap) and argument not in self.offsets:
-                if isinstance(argument, SizeBlock):
-                    self.offsets[argument] = self.nbytes
-                    self.nbytes += 8 * len(argument.sizes)
-                elif argument.is_symbolic:
-                    self.offsets[argument] = self.nbytes + -self.nbytes % MAP_BYTES
-                    self.nbytes = self.offsets[argument] + MAP_BYTES
-
-    def contents(self, device: Device, address_of: Callable[[Buffer], int], evaluate: Evaluator) -> bytes:
-        table = bytearray(self.nbytes)
-        for argument, offset in self.offsets.items():
-            if isinstance(argument, SizeBlock):
-                struct.pack_into(f"{len(argument.sizes)}q", table, offset, *map(evaluate.integer, argument.sizes))
-            else:
-                table[offset : offset + MAP_BYTES] = device.encode_tensor_map(
-                    argument, address_of(argument.buffer), evaluate
-                )
-        return bytes(table)
+    def contents(self, device: Device, address_of: Callable[[Buffer], int], values: Values) -> bytes:
+        if (key := self._map_sizes(values)) != self._encoded[0]:
+            evaluate = Evaluator(values)
+            self._encoded = (
+                key,
+                b"".join(device.encode_tensor_map(x, address_of(x.buffer), evaluate) for x in self._maps),
+            )
+        sizes = self._sizes(values)
+        return self._encoded[1] + struct.pack(f"{len(sizes)}q", *sizes)
 
 
 def pack(

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from onnxgpu.ir.compiled import values_of
 from onnxgpu.ir.dtypes import INDEX
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.expr import Expr, Number
 from onnxgpu.ir.traverse import Evaluator, Values, walk
 from onnxgpu.plan.data import Segment
 
@@ -31,10 +34,16 @@ class Capacity:
     limits: Mapping[Expr, int]  # for each buffer size and block count
     ranges: Mapping[str, range]  # the values of the symbols for which it is not wasteful
 
-    def admits(self, values: Values, evaluate: Evaluator) -> bool:
-        return all(values[name] in span for name, span in self.ranges.items()) and all(
-            evaluate.integer(x) <= limit for x, limit in self.limits.items()
-        )
+    @functools.cached_property
+    def _needs(self) -> tuple[Callable[[Values], tuple[Number, ...]], list[int]]:
+        symbolic = {x: limit for x, limit in self.limits.items() if x.symbolic}
+        return values_of(tuple(symbolic)), list(symbolic.values())
+
+    def admits(self, values: Values) -> bool:
+        if not all(values[name] in span for name, span in self.ranges.items()):
+            return False
+        needs, limits = self._needs
+        return all(map(operator.le, needs(values), limits))
 
 
 def capacity_for(segment: Segment, values: Values) -> Capacity:

@@ -82,6 +82,10 @@ class CudaDevice(Device):
                     function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
                 )
             )
+        import os
+
+        if os.environ.get("CARVE") in ("all", kernel.family):
+            check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
         return module, function
 
     def allocate(self, nbytes: int) -> Memory:
@@ -164,6 +168,11 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self._staging.wait()
+
+    def _wait_for_readers(self) -> None:
+        if self.has_shared_memory:
+            with driver.releases_postponed():  # waiting for the context is illegal during a capture
+                check(self._api.cuCtxSynchronize())
 
     def _order(self, earlier: Any, later: Any) -> None:
         check(self._api.cuEventRecord(self._event.handle, earlier))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,11 +18,12 @@ from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
 from onnxgpu.runtime.compilers import Compiler, Progress
+from onnxgpu.runtime.pool import Pool
 
 Call = Callable[[], None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Memory:
     """Device memory that lasts as long as `owner` does."""
 
@@ -42,6 +44,12 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def weak_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Avoids a cycle, which would leave freeing the device's memory to the garbage collector."""
+    owner, function = weakref.proxy(method.__self__), method.__func__  # type: ignore[attr-defined]
+    return lambda *arguments: function(owner, *arguments)
+
+
 class Device(ABC):
     """Use it in a `with` block, which makes it current on the calling thread and then restores what was."""
 
@@ -52,9 +60,11 @@ class Device(ABC):
     target: Target
     compiler: Compiler
     stream = 0
+    has_shared_memory = False  # with another library, whose streams it cannot see
 
     def __init__(self) -> None:
         self._functions: dict[Kernel, Any] = {}
+        self._pool = Pool(weak_method(self.allocate), weak_method(self._wait_for_readers))
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +74,8 @@ class Device(ABC):
 
     def load(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
+        if not missing:
+            return
         binaries = self.compiler.binaries([kernel.source for kernel in missing], progress)
         for kernel in missing:
             self._functions[kernel] = self._load_binary(kernel, binaries[kernel.source])
@@ -72,6 +84,16 @@ class Device(ABC):
         with self, contextlib.suppress(Exception):
             self.synchronize()
         self._functions.clear()
+        self._pool.release()
+
+    def allocate_recycled(self, nbytes: int) -> Memory:
+        """For arrays that come and go with each run."""
+        loan = self._pool.lend(nbytes)
+        return Memory(loan.block.address, nbytes, loan)
+
+    def _wait_for_readers(self) -> None:
+        """Waits for other libraries' work, if any of them has been shown this device's memory."""
+        return
 
     def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
         raise UnsupportedError(f"{self.name} has no tensor maps")

@@ -79,9 +79,9 @@ class Workspace:
         self._instances.clear()
         del self.slots[slot]
 
-    def instance(self, segment: Segment, values: Values, evaluate: Evaluator) -> Instance:
+    def instance(self, segment: Segment, values: Values, evaluate: Evaluator | None = None) -> Instance:
         for instance in reversed(self._instances):
-            if instance.segment is segment and instance.capacity.admits(values, evaluate):
+            if instance.segment is segment and instance.capacity.admits(values):
                 return instance
         instance = Instance(self, segment, values)
         self._instances = [*self._instances[1 - MOST_INSTANCES :], instance]
@@ -96,10 +96,7 @@ class Instance:
         self.runtime = runtime = workspace.runtime
         runtime.constants.provide(segment, runtime.progress)
         self._addresses = self._place_buffers(workspace)
-        self._table = arguments.SizeTable()
-        for launch in segment.launches:
-            for each in (launch, *launch.variants):
-                self._table.add(each)
+        self._table = arguments.SizeTable(each for launch in segment.launches for each in (launch, *launch.variants))
         self._table_memory = runtime.device.allocate(self._table.nbytes) if self._table.nbytes else Memory(0, 0, None)
         self._table_contents = b""
         self.launches: Sequence[Launch] = segment.launches
@@ -126,7 +123,7 @@ class Instance:
         return self._addresses[buffer]
 
     def table_for(self, evaluate: Evaluator) -> bytes:
-        return self._table.contents(self.runtime.device, self.address, evaluate)
+        return self._table.contents(self.runtime.device, self.address, evaluate.values)
 
     def call_for(self, launch: Launch, kernel: Kernel | None = None, prefix: bytes = b"") -> Call:
         """`kernel` stands in for the launch's own, and takes `prefix` before the same arguments."""
