@@ -223,14 +223,14 @@ def test_a_gather_counts_only_the_rows_that_it_can_read(device):
 
 @pytest.mark.parametrize(
     ("gpu", "gigabytes", "teraflops"),
-    [  # from NVIDIA's data sheets, which rate the H100's tensor cores at a lower clock than its highest
+    [  # the H100's nominal tensor-core rate assumes a lower clock than its highest
         (mock_driver.H100, 3350, {"fp32": 67, "fp64": 33.5, "fp16": 989.4 * 1980 / 1830}),
         (mock_driver.A100, 1555, {"fp32": 19.5, "fp64": 9.7, "tf32": 156, "fp16": 312, "int8": 624}),
         (mock_driver.RTX_4090, 1008, {"fp32": 82.6, "tf32": 82.6, "fp16": 165.2, "int8": 660.6}),
         (mock_driver.T4, 320, {"fp32": 8.1, "fp16": 65, "int8": 130}),
     ],
 )
-def test_ceilings_match_the_published_rates(gpu, gigabytes, teraflops, monkeypatch):
+def test_ceilings_match_the_nominal_rates(gpu, gigabytes, teraflops, monkeypatch):
     mock_driver.install(monkeypatch, gpu)
     ceilings = ceilings_of(CudaDevice())
     assert ceilings.gigabytes_per_second == pytest.approx(gigabytes, rel=0.01)
