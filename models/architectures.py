@@ -65,11 +65,9 @@ _ARCHITECTURES: dict[str, tuple[Callable[[], torch.nn.Module], Callable[[int, in
 }
 
 
-def build_model(cell: Cell, device: str) -> torch.nn.Module:
+def perturb_weights(model: torch.nn.Module, side: int = SIDE) -> None:
     """Default initial weights would hide bugs and flatter timings: exporters drop zero biases and unit scales, and
     untrained batch-norm statistics make activations vanish or overflow."""
-    torch.manual_seed(0)
-    model = _ARCHITECTURES[cell.name][0]()
     with torch.no_grad():
         for weight in model.parameters():
             if weight.squeeze().ndim <= 1 or not weight.any():
@@ -78,7 +76,13 @@ def build_model(cell: Cell, device: str) -> torch.nn.Module:
         for norm in norms:
             norm.momentum = 1.0
         if norms:
-            model.train()(torch.randn(4, 3, SIDE, SIDE))
+            model.train()(torch.randn(4, 3, side, side))
+
+
+def build_model(cell: Cell, device: str) -> torch.nn.Module:
+    torch.manual_seed(0)
+    model = _ARCHITECTURES[cell.name][0]()
+    perturb_weights(model)
     return model.eval().to(getattr(torch, cell.dtype)).requires_grad_(False).to(device)
 
 
