@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu import calls
-from onnxgpu.calls.data import Datum, Mover
+from onnxgpu.calls.data import Array, Datum, Mover
 from onnxgpu.errors import Error, UsageError
-from onnxgpu.ir import dtypes
+from onnxgpu.ir import compiled, dtypes
 from onnxgpu.ir.dtypes import STRING, DType
 from onnxgpu.ir.expr import Number
 from onnxgpu.ir.traverse import Evaluator
@@ -41,6 +42,32 @@ class Step:
     values: Mapping[str, Number]  # of the symbols
     known: Mapping[int, NDArray[Any]]  # the results that follow from those, by position
     is_plain: bool  # its forms are just its results, in order, and all of them numbers
+
+
+class _Formulas:
+    """What each new set of values asks of a segment, prepared once."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.admit = compiled.all_hold(segment.guards)
+        self.results = (*segment.reads, *segment.outputs)
+        shapes = {x.shape: None for x in self.results}  # a decoder's many outputs share a few
+        self._shapes = [compiled.values_of(shape) for shape in shapes]
+        self._shape_numbers = [list(shapes).index(x.shape) for x in self.results]
+        self.known = {i: compiled.values_of(x.elements) for i, x in enumerate(self.results) if x.elements is not None}
+        is_in_order = all(isinstance(form, int) and form == i for i, form in enumerate(segment.forms))
+        self.is_plain = is_in_order and not any(x.dtype is STRING for x in segment.outputs)
+        self.draws_numbers = any(x.key == RANDOM_STATE for launch in segment.launches for x in launch.buffers)
+
+    def shapes(self, values: Mapping[str, Number]) -> list[tuple[int, ...]]:
+        distinct = [tuple(map(int, shape(values))) for shape in self._shapes]
+        return [distinct[number] for number in self._shape_numbers]
+
+
+_prepared: weakref.WeakKeyDictionary[Segment, _Formulas] = weakref.WeakKeyDictionary()
+
+
+def _formulas(segment: Segment) -> _Formulas:
+    return _prepared.get(segment) or _prepared.setdefault(segment, _Formulas(segment))
 
 
 @dataclass
@@ -77,42 +104,50 @@ class Execution:
         self.bodies[node].planner = planner  # a body's planners differ in numbers only, so they can share buffers
         return self.bodies[node]
 
-    def feed(self, values: Mapping[str, Datum], *, in_place: bool = False, keep_others: bool = False) -> None:
-        """Brings inputs to the device. With `in_place`, dense and aligned device arrays are used where they stand."""
+    def feed(
+        self,
+        values: Mapping[str, Datum],
+        *,
+        in_place: bool = False,
+        keep_others: bool = False,
+        hidden: Container[str] = (),
+    ) -> None:
+        """Brings inputs to the device. With `in_place`, dense and aligned device arrays are used where they stand.
+
+        Planning never sees the values of `hidden` inputs, so their plan is the same whichever side they come from.
+        """
         if not keep_others:
             self._feeds, self._held = {}, {}
+        self._feeds.update(self._put(values, in_place, hidden))
+
+    def _put(self, values: Mapping[str, Datum], in_place: bool = False, hidden: Container[str] = ()) -> dict[str, Feed]:
+        feeds, workspace = {}, self.workspace
+        transfers: list[tuple[int, Array]] = []
         for name, value in values.items():
-            if in_place and isinstance(value, Borrowed) and _is_usable_in_place(value):
-                self.workspace.slots["input", name], self._feeds[name] = value.memory, Feed(value.dtype, value.shape)
+            if isinstance(value, np.ndarray):
+                dtype = dtypes.from_numpy(value.dtype)
+                feeds[name] = Feed(dtype, value.shape) if name in hidden else Feed.of(value, dtype)
+                if dtype is STRING:
+                    self._held[name], value = value, self._strings.encode(value)
+                self.runtime.device.upload(workspace.reserve(("input", name), value.nbytes).address, value)
+            elif isinstance(value, Borrowed):
+                feeds[name] = Feed(value.dtype, value.shape)
+                if in_place and _is_usable_in_place(value):
+                    workspace.slots["input", name] = value.memory
+                else:
+                    transfers.append((workspace.reserve(("input", name), value.memory.nbytes).address, value))
             else:
-                self._feeds[name] = self._put(name, value)
-
-    def feed_one(self, name: str, value: Datum, *, shows_values: bool) -> None:
-        """Without `shows_values`, a plan is the same whether the value comes from the host or from the device."""
-        feed = self._put(name, value)
-        self._feeds[name] = feed if shows_values or feed.elements is None else Feed(feed.dtype, feed.shape)
-
-    def _put(self, name: str, value: Datum) -> Feed:
-        device = self.runtime.device
-        if isinstance(value, np.ndarray):
-            feed = Feed.of(value, dtypes.from_numpy(value.dtype))
-            if feed.dtype is STRING:
-                self._held[name], value = value, self._strings.encode(value)
-            device.upload(self.workspace.reserve(("input", name), value.nbytes).address, value)
-            return feed
-        if isinstance(value, Borrowed):
-            value.copy_to(device, self.workspace.reserve(("input", name), value.memory.nbytes).address)
-            return Feed(value.dtype, value.shape)
-        self._held[name] = value
-        return Feed.describe(value)
+                feeds[name], self._held[name] = Feed.describe(value), value
+        if transfers:
+            self.mover.write_all(transfers)
+        return feeds
 
     def run(self) -> None:
         """Enqueues the whole model, waiting only at cuts."""
         launches_before, self.steps, self._results = self.shared.launches, [], {}
         if self._strings.has_grown:  # earlier runs' strings are dropped, so the inputs need new handles
             self._strings.reset()
-            for name in [name for name, feed in self._feeds.items() if feed.dtype is STRING]:
-                self._put(name, self._held[name])
+            self._put({name: self._held[name] for name, feed in self._feeds.items() if feed.dtype is STRING})
         try:
             self.steps = self._run_segments()
         except Error:
@@ -135,7 +170,7 @@ class Execution:
             candidates = step.instance.segment.successors
 
         def run_new(segment: Segment) -> None:
-            steps.append(self._execute(self._prepare(segment, values, Evaluator(values)), values))
+            steps.append(self._execute(self._prepare(segment, values), values))
 
         path = [step.instance.segment for step in steps]
         self.runtime.statistics.plans += 1
@@ -159,30 +194,26 @@ class Execution:
         step = self._remembered.get(key) if self._generation == self.workspace.generation else None
         if step is not None and step.instance.segment in candidates and step.values == values:
             return step
-        evaluate = Evaluator(values)
-        segment = next((x for x in candidates if all(map(evaluate, x.guards))), None)
+        segment = next((x for x in candidates if _formulas(x).admit(values)), None)
         if segment is None:
             return None
-        step = self._prepare(segment, values, evaluate)
+        step = self._prepare(segment, values)
         if self._generation != self.workspace.generation or len(self._remembered) >= MOST_REMEMBERED_STEPS:
             self._generation, self._remembered = self.workspace.generation, {}
         self._remembered[key] = step
         return step
 
-    def _prepare(self, segment: Segment, values: dict[str, Number], evaluate: Evaluator) -> Step:
-        if (slot := ("input", RANDOM_STATE)) not in self.workspace.slots and _draws_numbers(segment):
+    def _prepare(self, segment: Segment, values: dict[str, Number]) -> Step:
+        formulas = _formulas(segment)
+        if formulas.draws_numbers and (slot := ("input", RANDOM_STATE)) not in self.workspace.slots:
             self._start_generator(slot)
-        instance = self.workspace.instance(segment, values, evaluate)
-        results = tuple((x, tuple(map(evaluate.integer, x.shape))) for x in (*segment.reads, *segment.outputs))
+        instance, shapes = self.workspace.instance(segment, values), formulas.shapes(values)
         known = {
-            position: np.array(list(map(evaluate, x.elements)), x.dtype.numpy).reshape(shape)
-            for position, (x, shape) in enumerate(results)
-            if x.elements is not None
+            position: np.array(elements(values), formulas.results[position].dtype.numpy).reshape(shapes[position])
+            for position, elements in formulas.known.items()
         }
-        is_plain = all(isinstance(form, int) and form == i for i, form in enumerate(segment.forms)) and not any(
-            x.dtype is STRING for x in segment.outputs
-        )
-        return Step(instance, instance.table_for(evaluate), results, dict(values), known, is_plain)
+        results = tuple(zip(formulas.results, shapes, strict=True))
+        return Step(instance, instance.table_for(Evaluator(values)), results, dict(values), known, formulas.is_plain)
 
     def _start_generator(self, slot: Slot) -> None:
         """Each execution counts its runs from a start of its own, so that no two draw the same numbers."""
@@ -201,7 +232,7 @@ class Execution:
             if call.is_host:
                 self.shared.host_nodes[call.node.name] = call.node
             returned = calls.perform(self, call, [self._resolve(step, form) for form in segment.forms])
-            results = {name: self._put(name, x) for name, x in zip(call.results, returned, strict=True)}
+            results = self._put(dict(zip(call.results, returned, strict=True)))
             self._results.update(results)
             values.update(self.planner.result_symbols(results))
         return step
@@ -264,12 +295,12 @@ class Execution:
                 memory = self.workspace.slots[result.buffer.kind, result.buffer.key]
                 outputs.append(DeviceArray(self.runtime.device, memory, result.dtype, shape))
             else:
-                outputs.append(self.mover.for_caller(self._resolve(last, form)))
+                outputs += self.mover.to_device([self._resolve(last, form)])
         return outputs
 
     def copies(self, positions: Sequence[int]) -> list[Any]:
         """Outputs of the latest run, as new arrays on the device."""
-        copies = list(map(self.mover.for_caller, self.results(positions)))
+        copies = self.mover.to_device(self.results(positions))
         self.synchronize()
         return copies
 
@@ -280,7 +311,3 @@ class Execution:
 
 def _is_usable_in_place(array: Borrowed) -> bool:
     return array.strides is None and array.memory.nbytes > 0 and array.memory.address % _VECTOR_BYTES == 0
-
-
-def _draws_numbers(segment: Segment) -> bool:
-    return any(buffer.key == RANDOM_STATE for launch in segment.launches for buffer in launch.buffers)

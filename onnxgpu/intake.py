@@ -39,6 +39,13 @@ class Intake:
         """In the model's order."""
         return {name: self._input(info, feeds[name]) for name, info in self._inputs.items() if name in feeds}
 
+    def numbers(self, value: Any) -> Datum:
+        """An array that is not yet any input's."""
+        accepted = self._value(ValueInfo("array", None, None, ""), value, "")
+        if isinstance(accepted, np.ndarray) and accepted.dtype == object:
+            raise InputError("only arrays of numbers can stand on the device; pass strings to run as they are")
+        return accepted
+
     def _input(self, info: ValueInfo, value: Any) -> Datum:
         if type(value) is np.ndarray and self._accepted.get(info.name) == (value.dtype, value.shape):
             return value

@@ -17,6 +17,7 @@ from onnxgpu.intake import Intake
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.planner import Planner, size_name
+from onnxgpu.runtime.arrays import DeviceArray
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.devices import open_device
 from onnxgpu.runtime.workspace import Runtime, Statistics
@@ -144,6 +145,14 @@ class Session:
             binding = Binding(self, execution, {name: _shape_of(value) for name, value in values.items()})
             self._bindings.add(binding)
             return binding
+
+    def to_device(self, array: Any) -> DeviceArray:
+        """A copy of an array of numbers on the session's device. With such an input, `run` leaves its outputs there."""
+        with self._lock, self.device:
+            mover = _still_open(self._execution).mover
+            copy: DeviceArray = mover.to_device([self._intake.numbers(array)])[0]
+            self.device.synchronize()  # so that the caller may change or free the original
+            return copy
 
     def close(self) -> None:
         """Frees the device memory, except for arrays that the caller still holds."""

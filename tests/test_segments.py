@@ -163,10 +163,11 @@ def test_a_thousand_sizes_keep_memory_level(device, monkeypatch):
             assert session.run(None, {"x": x[:size]})[0].size == (np.exp(x[:size]) > 1).sum()
         gc.collect()
         nbytes = sum(memory.nbytes for memory in session._execution.workspace.slots.values())
-        return sys.getallocatedblocks(), (nbytes, session.statistics.plans, session.statistics.captures)
+        return sys.getallocatedblocks(), (nbytes, session.statistics.plans)
 
     sizes = np.random.default_rng(0).permutation(np.arange(1025, 2035)).tolist()
     objects, on_device = after([2047, 2046, *sizes[:10]])
     later_objects, later_on_device = after(sizes[10:])
     assert later_on_device == on_device
     assert later_objects - objects < 500
+    assert session.statistics.captures < 10

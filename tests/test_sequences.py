@@ -54,7 +54,7 @@ def test_a_loop_appends_to_a_sequence(device):
         node("ConcatFromSequence", "all", "y", axis=-1, new_axis=1),
     ]
     session = Checked(model(nodes, "n x", "y all"), device)
-    for count in (2, 3):
+    for count in (2, 5):
         session.check(n=i64(count), x=random(4, 5))
     warm = session.work
     session.check(n=i64(100), x=random(4, 5, seed=1))

@@ -7,6 +7,8 @@ import pytest
 
 import onnxgpu
 from onnxgpu import backend
+from onnxgpu.runtime.arrays import STRIDED_COPY
+from onnxgpu.runtime.compilers import Nvrtc
 from tests.graphs import assert_same, check_session, model_of, node, random
 from tests.subgraphs import i64, model, sequence, tensor
 
@@ -24,8 +26,7 @@ def session(device):
 
 
 def on_device(array, device):
-    """With a session of its own, since a device array belongs to one."""
-    return onnxgpu.Session(IDENTITY, device=device).bind({"x": array}).outputs[0]
+    return onnxgpu.Session(IDENTITY, device=device).to_device(array)
 
 
 def assert_identical(got, want):
@@ -60,7 +61,7 @@ def test_outputs_are_chosen_by_name_and_inner_tensors_fetched(session, device):
 def test_results_are_never_overwritten(session):
     on_host = session.run(None, FEEDS)
     kept = [x.copy() for x in on_host]
-    there = session.run(None, FEEDS | {"x": session.bind(FEEDS | {"x": -FEEDS["x"]}).outputs[1]})
+    there = session.run(None, FEEDS | {"x": session.to_device(FEEDS["x"])})
     assert all(isinstance(x, onnxgpu.DeviceArray) for x in there)
     session.run(None, FEEDS | {"x": random(4, 8, seed=1)})
     session.close()
@@ -107,6 +108,8 @@ def test_bad_calls_are_named(session, device):
         session.run(["yy"], FEEDS)
     with pytest.raises(onnxgpu.UsageError, match="dict from names to arrays"):
         session.run(None, list(FEEDS.values()))
+    with pytest.raises(onnxgpu.InputError, match="only arrays of numbers"):
+        session.to_device(["text"])
     with pytest.raises(onnxgpu.InputError, match="give a list"):
         onnxgpu.Session(model([], {"y": sequence()}), device=device).run(None, {"y": random(2)})
     with pytest.raises(onnxgpu.InputError, match="must hold strings"):
@@ -185,6 +188,21 @@ def test_a_device_array_passes_from_one_session_to_another(session, device):
     assert_identical(outputs, session.run(None, FEEDS))
     with pytest.raises(onnxgpu.InputError, match="must be float32 but is int64"):
         session.run(None, FEEDS | {"x": on_device(np.zeros((4, 8), np.int64), device)})
+
+
+def test_many_device_arrays_of_any_size_go_in_and_out(device):
+    arrays = [np.random.default_rng(n).integers(0, 256, n, np.uint8) for n in (*range(66), 16383, 16384, 16385, 99999)]
+    session = onnxgpu.Session(model([], {"y": sequence(np.uint8)}), device=device)
+    assert_identical(session.run(None, {"y": list(map(session.to_device, arrays))})[0], arrays)
+
+
+def test_the_strided_copy_compiles_for_a_gpu():
+    assert Nvrtc("sm_90a").compile(STRIDED_COPY.source)[0].startswith(b"\x7fELF")
+
+
+def test_the_memory_of_a_dropped_output_is_used_again(session):
+    feeds = FEEDS | {"x": session.to_device(FEEDS["x"])}
+    assert len({session.run(["y"], feeds)[0].memory.address for _ in range(5)}) == 1
 
 
 def test_an_index_fault_surfaces_once(device):

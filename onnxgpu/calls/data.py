@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,12 +13,15 @@ from onnxgpu.errors import ModelError, OutOfMemoryError
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.runtime.arrays import Borrowed, DeviceArray
+from onnxgpu.runtime.copies import copy_all
 from onnxgpu.runtime.device import Memory
 from onnxgpu.runtime.workspace import Runtime
 
 Array: TypeAlias = NDArray[Any] | Borrowed  # strings are always on the host
 # A list is a sequence. It is never changed, and its arrays own their memory, which no run overwrites.
 Datum: TypeAlias = "Array | list[Datum] | dict[Any, Any] | None"
+
+_LEAST_RECYCLED_BYTES = 1 << 14
 
 
 def as_array(value: Datum) -> Array:
@@ -43,12 +46,12 @@ class Mover:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._device = runtime, runtime.device
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int, *, is_recycled: bool = True) -> Memory:
         if (limit := self._runtime.memory_limit) is not None and nbytes > limit:
             raise OutOfMemoryError(
                 f"this needs at least {nbytes:,} bytes of device memory, over the limit of {limit:,}"
             )
-        return self._device.allocate(nbytes)
+        return self._device.allocate_recycled(nbytes) if is_recycled else self._device.allocate(nbytes)
 
     def write(self, address: int, array: Array) -> None:
         if isinstance(array, Borrowed):
@@ -56,9 +59,20 @@ class Mover:
         else:
             self._device.upload(address, array)
 
+    def write_all(self, transfers: Iterable[tuple[int, Array]]) -> None:
+        copies = []
+        for address, array in transfers:
+            if isinstance(array, Borrowed) and array.strides is None:
+                copies.append((address, array.memory.address, array.memory.nbytes))
+            else:
+                self.write(address, array)
+        if copies:
+            copy_all(self._device, copies)
+
     def copy(self, array: Array) -> Borrowed:
         """A dense copy in device memory of its own."""
-        memory = self.allocate(nbytes_of(array))
+        # Recycled blocks are large, and a sequence may hold thousands of small arrays.
+        memory = self.allocate(nbytes_of(array), is_recycled=nbytes_of(array) >= _LEAST_RECYCLED_BYTES)
         self.write(memory.address, array)
         return Borrowed(memory, dtype_of(array), array.shape)
 
@@ -83,14 +97,22 @@ class Mover:
             self._runtime.faults.check()
         return fetched
 
-    def for_caller(self, value: Datum) -> Any:
-        """New arrays on the device, except for strings and maps."""
-        if isinstance(value, list):
-            return list(map(self.for_caller, value))
-        if not isinstance(value, np.ndarray | Borrowed) or dtype_of(value) is dtypes.STRING:
-            return self.to_host([value])[0]
-        copy = self.copy(value)
-        return DeviceArray(self._device, copy.memory, copy.dtype, copy.shape)
+    def to_device(self, values: Sequence[Datum]) -> list[Any]:
+        """New `DeviceArray`s for a caller. Strings and maps are copied on the host."""
+        transfers: list[tuple[int, Array]] = []
+
+        def send(value: Datum) -> Any:
+            if isinstance(value, list):
+                return list(map(send, value))
+            if not isinstance(value, (Borrowed, np.ndarray)) or (dtype := dtype_of(value)) is dtypes.STRING:
+                return None if value is None else value.copy()  # type: ignore[union-attr]
+            memory = self.allocate(nbytes_of(value))
+            transfers.append((memory.address, value))
+            return DeviceArray(self._device, memory, dtype, value.shape)
+
+        sent = list(map(send, values))
+        self.write_all(transfers)
+        return sent
 
     def number(self, value: Datum) -> Any:
         array = as_array(value)

@@ -42,7 +42,7 @@ class _Body:
         small = {name: x for name, x in self._captured.items() if _is_small_integer(x)}
         self._captured.update(zip(small, self.mover.to_host(list(small.values())), strict=True))
         self._names = [info.name for info in self.graph.inputs if info.name not in self._captured]
-        self._counter = call.body.counter
+        self._carried = {name for name in self._names if name != call.body.counter}
         self._used = {name for node in self.graph.nodes for name in (*node.inputs, *node.captures)}
         self._used.update(info.name for info in self.graph.outputs)
 
@@ -50,9 +50,8 @@ class _Body:
         """The outputs stand in the body's buffers until its next run."""
         if not self.iterations:
             self.execution.feed(self._captured)
-        for name, value in zip(self._names, inputs, strict=True):
-            if name in self._used:
-                self.execution.feed_one(name, value, shows_values=name == self._counter)
+        given = {name: x for name, x in zip(self._names, inputs, strict=True) if name in self._used}
+        self.execution.feed(given, keep_others=True, hidden=self._carried)
         self.execution.run()
         self.iterations += 1
         if self.iterations % ITERATIONS_BETWEEN_WAITS == 0:

@@ -72,8 +72,7 @@ def _end_to_end(mover: Mover, parts: Sequence[Array], starts: Sequence[int]) -> 
     if dtype is STRING:
         return np.concatenate([x.ravel() for x in mover.to_host(parts)])
     memory = mover.allocate(starts[-1] * dtype.itemsize)
-    for part, start in zip(parts, starts, strict=False):
-        mover.write(memory.address + start * dtype.itemsize, part)
+    mover.write_all((memory.address + start * dtype.itemsize, x) for x, start in zip(parts, starts, strict=False))
     return Borrowed(memory, dtype, (starts[-1],))
 
 

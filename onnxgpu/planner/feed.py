@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,11 @@ class Feed(NamedTuple):
 
 def size_name(input_name: str, axis: int) -> str:
     return f"size {input_name} {axis}"
+
+
+@functools.lru_cache(maxsize=4096)
+def size_names(input_name: str, rank: int) -> tuple[str, ...]:
+    return tuple(size_name(input_name, axis) for axis in range(rank))
 
 
 def kind_name(input_name: str) -> str:

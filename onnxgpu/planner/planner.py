@@ -14,7 +14,15 @@ from onnxgpu.loader import Graph
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.plan.options import Options
 from onnxgpu.plan.strings import StringTable
-from onnxgpu.planner.feed import MOST_HOST_ELEMENTS, Feed, element_name, element_values, kind_name, size_name
+from onnxgpu.planner.feed import (
+    MOST_HOST_ELEMENTS,
+    Feed,
+    element_name,
+    element_values,
+    kind_name,
+    size_name,
+    size_names,
+)
 from onnxgpu.planner.trace import Outline, Trace
 
 __all__ = ["MOST_HOST_ELEMENTS", "Feed", "Planner", "all_constants", "size_name"]
@@ -40,8 +48,7 @@ class Planner:
         """What guards may ask about these inputs."""
         values: dict[str, Number] = {}
         for name, feed in feeds.items():
-            for axis, size in enumerate(feed.shape):
-                values[size_name(name, axis)] = size
+            values.update(zip(size_names(name, len(feed.shape)), feed.shape, strict=True))
             if name in self._read_inputs:
                 values.update(element_values(name, feed))
         return values

@@ -32,7 +32,7 @@ _DLPACK_TYPES = {
     for dtype in dtypes.ONNX_TYPES
     if dtype.bits >= 8 or dtype is dtypes.BOOL
 }
-_STRIDED_COPY = Kernel('#include "strided_copy.cuh"\n', "copy", 256)
+STRIDED_COPY = Kernel('#include "strided_copy.cuh"\n', "copy", 256)
 _MOST_AXES = 32
 
 
@@ -103,6 +103,7 @@ class DeviceArray:
         kind = next((key for key, dtype in _DLPACK_TYPES.items() if dtype is self._element), None)
         if kind is None or copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"DLPack cannot share this {self._element} array as asked; use numpy()")
+        self.device.has_shared_memory = True
         if stream != -1:
             with self.device:
                 self.device.hold_back_stream(stream or 1)  # 1 is the legacy default stream
@@ -116,6 +117,7 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device.kind != "cuda":
             raise AttributeError("this array is on the host device")
+        self.device.has_shared_memory = True
         data = (self.memory.address if self.nbytes else 0, False)
         return {
             "version": 3,
@@ -129,7 +131,7 @@ class DeviceArray:
         return f"DeviceArray({self._element}{list(self.shape)} on {self.device.name})"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Borrowed:
     """A caller's array on the device. Work given to the device from now on sees its contents."""
 
@@ -157,8 +159,8 @@ class Borrowed:
         count, padding = math.prod(self.shape), [0] * (_MOST_AXES - len(self.shape))
         fields = (self.memory.address, address, count, self.dtype.itemsize, len(self.shape))
         arguments = struct.pack("69q", *fields, *self.shape[::-1], *padding, *self.strides[::-1], *padding)
-        device.load([_STRIDED_COPY])
-        device.prepare(_STRIDED_COPY, -(-count // _STRIDED_COPY.threads), arguments, overlaps=False)()
+        device.load([STRIDED_COPY])
+        device.prepare(STRIDED_COPY, -(-count // STRIDED_COPY.threads), arguments, overlaps=False)()
 
 
 def _dense_strides(dtype: DType, shape: tuple[int, ...]) -> list[int]:
@@ -176,7 +178,8 @@ def _borrowed(address: int, owner: object, dtype: DType, shape: tuple[int, ...],
 def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
     """The value where it stands, if it is a device array; None if it is on the host."""
     if isinstance(value, DeviceArray) and (value.device is device or value.device.kind == device.kind == "host"):
-        return _borrowed(value.memory.address, value, dtypes.from_numpy(value.dtype), value.shape, None)
+        memory, nbytes = value.memory, value.nbytes
+        return Borrowed(memory if memory.nbytes == nbytes else memory.part(0, nbytes), value._element, value.shape)
     where = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else None
     if (where[0] not in (_CUDA, _CUDA_MANAGED)) if where else not hasattr(value, "__cuda_array_interface__"):
         return None

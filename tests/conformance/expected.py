@@ -7,6 +7,14 @@ _RANDOM = "the expected values come from NumPy's own generator"
 _IN_EVERY_VERSION = {
     **{f"test_bernoulli{variant}{form}": _RANDOM for variant in ("", "_double", "_seed") for form in ("", "_expanded")},
     **{f"test_training_dropout{variant}": _RANDOM for variant in ("", "_default", "_default_mask", "_mask")},
+    **dict.fromkeys(
+        ("test_dft_inverse", "test_dft_inverse_opset19"),
+        "the expected values hold rounding noise of 1.9e-7 where the exact result is 0, and the tolerance is 1e-7",
+    ),
+    **dict.fromkeys(
+        ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"),
+        "the tolerance is one float16 step, and the expected values lie up to 1.4 steps from the exact result",
+    ),
     "test_loop16_seq_none": "onnx's comparison raises on a scalar inside a sequence, even on its own values",
 }
 
