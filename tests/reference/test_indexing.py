@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnxgpu.errors import ReferenceUnavailableError
+from onnxgpu.validation.reference.overrides.indexing import scatter_nd
 
 from .support import assert_agrees, assert_model_agrees, assert_same, f32, i64, parse, run, seeded
 
@@ -80,3 +81,8 @@ def test_optional_round_trip():
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_one_hot_truncates_float_indices(draw, axis):
     assert_agrees("OneHot", [draw.uniform(-6, 6, 3, 5), f32(4), f32([2, 7])], axis=axis)
+
+
+def test_a_scattered_mean_keeps_imaginary_parts():
+    result = scatter_nd(np.array([1 + 1j]), np.array([[0]]), np.array([3 + 2j]), reduction="mean")
+    np.testing.assert_array_equal(result, [2 + 1.5j])

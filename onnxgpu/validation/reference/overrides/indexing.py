@@ -59,7 +59,7 @@ def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
 
 def _scatter_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     # Python's integers keep an integer total from overflowing.
-    wide = object if x.dtype.kind in "iu" else np.float64
+    wide = object if x.dtype.kind in "iu" else np.complex128 if x.dtype.kind == "c" else np.float64
     totals, counts = x.astype(wide), np.ones(x.shape, np.int64)
     np.add.at(totals, index, updates.astype(wide))
     np.add.at(counts, index, 1)
