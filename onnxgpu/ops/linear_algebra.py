@@ -8,6 +8,7 @@ from onnxgpu.ir.dtypes import FLOAT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops.arithmetic import require_one_type
+from onnxgpu.ops.context import opset
 from onnxgpu.ops.registry import op
 
 
@@ -19,8 +20,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return products.matmul(a, b)
 
 
-def _scaled(x: Expr, factor: float) -> Expr:
-    return x * factor if x.dtype.is_float or factor.is_integer() else (x.cast(FLOAT64) * factor).cast(x.dtype)
+def _weighted_sum(*terms: tuple[Expr, float]) -> Expr:
+    """Integers stay exact under whole factors. Under others they are truncated once, at the end."""
+    dtype = terms[0][0].dtype
+    working = dtype if dtype.is_float or all(factor.is_integer() for _, factor in terms) else FLOAT64
+    first, *others = (x.cast(working) * factor for x, factor in terms)
+    return sum(others, first).cast(dtype)
 
 
 @op("Gemm")
@@ -34,11 +39,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise ModelError(f"its operands must be matrices, not of shapes {list(a.shape)} and {list(b.shape)}")
-    product = matmul(views.transpose(a, (1, 0)) if transA else a, views.transpose(b, (1, 0)) if transB else b)
+    least, most = (1, a.rank) if opset() >= 29 else (2, 2)
+    if not least <= a.rank <= most or b.rank != 2:
+        raise ModelError(f"it cannot multiply operands of shapes {list(a.shape)} and {list(b.shape)}")
+    a = views.move_axis(a, -1, -2) if transA and a.rank > 1 else a
+    product = matmul(a, views.transpose(b, (1, 0)) if transB else b)
     if c is None or beta == 0:
-        return views.elementwise(lambda x: _scaled(x, alpha), product)
+        return views.elementwise(lambda x: _weighted_sum((x, alpha)), product)
     require_one_type(a, c)
     addend = views.broadcast_to(c, product.shape)
-    return views.elementwise(lambda x, y: _scaled(x, alpha) + _scaled(y, beta), product, addend)
+    return views.elementwise(lambda x, y: _weighted_sum((x, alpha), (y, beta)), product, addend)

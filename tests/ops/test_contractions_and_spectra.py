@@ -26,6 +26,11 @@ def test_matmul_agrees_with_onnxruntime(device, seed):
     agrees_with_onnxruntime(device, "MatMul", either(rng, random(*a)), either(rng, random(*b, seed=1)))
 
 
+def test_gemm_takes_a_batch_and_truncates_integers_once(device):
+    operands = ints([[[1], [2]], [[3], [4]]]), ints([[1], [1]]), ints([1])
+    assert run(device, "Gemm", *operands, transA=1, alpha=0.5, beta=0.5, opset=29).tolist() == [[[2]], [[4]]]
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_einsum_agrees_with_onnxruntime(device, seed):
     rng = np.random.default_rng(seed)

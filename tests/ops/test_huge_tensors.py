@@ -1,4 +1,4 @@
-"""Tensors of more than 2^31 elements. With fusion off each node's result stands in memory, whole."""
+"""Tensors of more than 2^31 elements. With fusion and layout off, each result stands whole in memory, by rows."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def sampled(device, nodes, rows, **others):
     """Some rows of the nodes' result "huge". Their input "x" is the sum of `down` and `across`."""
     feeds = {**FEEDS, **others, "rows": rows}
     model = model_of([node("Add", "down across", "x"), *nodes, node("Gather", "huge rows", "y")], feeds)
-    with onnxgpu.Session(model, device=device, disable=["fusion"]) as session:
+    with onnxgpu.Session(model, device=device, disable=["fusion", "layout"]) as session:
         (result,) = session.run(None, feeds)
         assert session.statistics.launches >= len(model.graph.node)
     return result
