@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from models.cells import Cell, cell_parser
+from models.tables import markdown
 from models.workers import Failure, Worker
 from models.zoo import export_missing
 
@@ -75,9 +76,7 @@ def table(results: dict[Cell, Figures]) -> str:
         rows.append([str(cell), *(_time(figures.get(peer)) for peer in peers)])
         for variant in variants:
             rows[-1] += [_time(figures.get(variant)), _ratio(best, figures.get(variant))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.rjust, row, widths))} |" for row in rows)
+    return markdown(rows)
 
 
 def _time(result: Any) -> str:

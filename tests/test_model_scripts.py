@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
-from models import demo, fetch
+from models import FILES, demo, fetch, published, shrink
 from models.benchmark import table
 from models.cells import Cell, Sample, load_samples, save_samples
 from models.measure import Measurement, accuracy_steps
+from models.oracle import worst_error
+from models.published_measure import check_accuracy, time_unseen
 from models.workers import Failure, Worker
 from tests.small_models import model, node
 
@@ -70,3 +72,39 @@ def test_a_worker_in_trouble_keeps_its_earlier_figures(ending, reason):
     assert "ZeroDivisionError" in results["raises"].reason
     assert results["works"] == 42
     assert results["ends"].reason.startswith(reason)
+
+
+def published_file(name):
+    if not (path := FILES / f"{name}.onnx").exists():
+        pytest.skip(f"needs `python -m models.fetch {name}`")
+    return path
+
+
+@pytest.mark.parametrize("name", ["silero", "ocr_rec"])
+def test_a_published_model_matches_onnxruntime_at_three_sizes(name, device):
+    pytest.importorskip("onnxruntime")
+    accuracy = check_accuracy(name, published_file(name), {"device": device})
+    assert accuracy.is_accurate, accuracy
+
+
+def test_declared_dimensions_need_no_new_plan_or_kernel(device):
+    unseen = time_unseen("silero", published_file("silero"), {"device": device})
+    assert (len(unseen.first_ms), unseen.plans, unseen.compiles) == (12, 0, 0)
+
+
+def test_a_shrunk_model_keeps_its_graph_and_about_its_weights(tmp_path, capsys):
+    original = demo.build()
+    (tmp_path / "whole.onnx").write_bytes(original.SerializeToString())
+    shrink.shrink(tmp_path / "whole.onnx", tmp_path / "m.shrunk")
+    assert (tmp_path / "m.shrunk").stat().st_size < original.ByteSize() / 2
+    paths = published.find_models(["m", "absent"], tmp_path, tmp_path)
+    assert list(paths) == ["m"] and "absent: skipped" in capsys.readouterr().out
+    regrown = onnx.load(paths["m"])
+    assert regrown.graph.node == original.graph.node
+    weights = ([onnx.numpy_helper.to_array(x) for x in each.graph.initializer] for each in (regrown, original))
+    assert 0 < worst_error(*weights) < 0.02
+
+
+def test_the_worst_error_does_not_hide_a_nan():
+    ones = np.ones(2)
+    assert np.isnan(worst_error([2 * ones, np.nan * ones], [ones, ones]))
