@@ -26,6 +26,7 @@ from onnxgpu.planner.feed import Feed
 from onnxgpu.planner.lower import RANDOM_STATE, value_name
 from onnxgpu.planner.planner import Planner
 from onnxgpu.runtime.arrays import Borrowed, DeviceArray
+from onnxgpu.runtime.copies import copy_all
 from onnxgpu.runtime.workspace import Instance, Runtime, Slot, Workspace
 
 MOST_REMEMBERED_STEPS = 1024
@@ -292,7 +293,7 @@ class Execution:
         for form in last.instance.segment.forms:
             if isinstance(form, int) and last.results[form][0].dtype is not STRING:
                 result, shape = last.results[form]
-                memory = self.workspace.slots[result.buffer.kind, result.buffer.key]
+                memory = self._in_slot((result.buffer.kind, result.buffer.key), result.dtype, shape).memory
                 outputs.append(DeviceArray(self.runtime.device, memory, result.dtype, shape))
             else:
                 outputs += self.mover.to_device([self._resolve(last, form)])
@@ -300,9 +301,19 @@ class Execution:
 
     def copies(self, positions: Sequence[int]) -> list[Any]:
         """Outputs of the latest run, as new arrays on the device."""
-        copies = self.mover.to_device(self.results(positions))
+        last, device = self._last_step(), self.runtime.device
+        if last.is_plain:
+            arrays, transfers = [], []
+            for position in positions:
+                result, shape = last.results[position]
+                memory = device.allocate_recycled(math.prod(shape) * result.dtype.itemsize)
+                transfers.append((memory.address, last.instance.address(result.buffer), memory.nbytes))
+                arrays.append(DeviceArray(device, memory, result.dtype, shape))
+            copy_all(device, transfers)
+        else:
+            arrays = self.mover.to_device(self.results(positions))
         self.synchronize()
-        return copies
+        return arrays
 
     def synchronize(self) -> None:
         self.runtime.device.synchronize()

@@ -13,7 +13,7 @@ from onnxgpu.calls.data import Datum
 from onnxgpu.errors import InputError, UsageError
 from onnxgpu.feeds.check import check_names, check_shape, check_tensor, convert, inputs_by_name, is_optional
 from onnxgpu.loader import Graph, ValueInfo
-from onnxgpu.runtime.arrays import borrow
+from onnxgpu.runtime.arrays import DeviceArray, borrow
 from onnxgpu.runtime.device import Device
 
 
@@ -22,9 +22,9 @@ class Intake:
         self._graph, self._device, self._inputs = graph, device, inputs_by_name(graph)
         self._required = {info.name for info in graph.inputs}
         self._absent = {info.name: None for info in graph.inputs if is_optional(info)}
-        self._accepted: dict[
-            str, tuple[np.dtype[Any], tuple[int, ...]]
-        ] = {}  # what each input last passed with as it was
+        # The type and shape that last passed unchanged. Inputs that are declared alike, as a cache's are, share them.
+        passed: dict[Any, list[Any]] = {}
+        self._passed = {name: passed.setdefault((x.type, x.shape), [None]) for name, x in self._inputs.items()}
 
     def all_inputs(self, feeds: Mapping[str, Any]) -> dict[str, Datum]:
         """An optional input that is left out is empty."""
@@ -47,11 +47,15 @@ class Intake:
         return accepted
 
     def _input(self, info: ValueInfo, value: Any) -> Datum:
-        if type(value) is np.ndarray and self._accepted.get(info.name) == (value.dtype, value.shape):
-            return value
+        is_own = type(value) is DeviceArray and value.device is self._device
+        if not is_own and type(value) is not np.ndarray:
+            return self._value(info, value, info.type)
+        passed, traits = self._passed[info.name], (value.dtype, value.shape)
+        if passed[0] == traits:
+            return value.borrowed() if is_own else value  # type: ignore[no-any-return]
         accepted = self._value(info, value, info.type)
-        if accepted is value and isinstance(value, np.ndarray):
-            self._accepted[info.name] = (value.dtype, value.shape)
+        if is_own or accepted is value:
+            passed[0] = traits
         return accepted
 
     def _value(self, info: ValueInfo, value: Any, declared: str) -> Datum:

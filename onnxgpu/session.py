@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from onnxgpu import loader
 from onnxgpu.calls.data import Datum, is_on_device
@@ -17,7 +18,7 @@ from onnxgpu.intake import Intake
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.planner import Planner, size_name
-from onnxgpu.runtime.arrays import DeviceArray
+from onnxgpu.runtime.arrays import DeviceArray, lock_of
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.devices import open_device
 from onnxgpu.runtime.workspace import Runtime, Statistics
@@ -112,7 +113,7 @@ class Session:
         self._shared = Shared(seed)
         self._execution: Execution | None = Execution(runtime, self._planner, False, self._shared)
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = lock_of(self.device)
 
     def get_inputs(self) -> list[TensorInfo]:
         return [TensorInfo(info) for info in self.model.graph.inputs]
@@ -142,6 +143,7 @@ class Session:
             values = self._intake.all_inputs(input_feed)
             execution.feed(values, in_place=True)
             execution.run()
+            self._finish_reading(input_feed)
             binding = Binding(self, execution, {name: _shape_of(value) for name, value in values.items()})
             self._bindings.add(binding)
             return binding
@@ -151,7 +153,7 @@ class Session:
         with self._lock, self.device:
             mover = _still_open(self._execution).mover
             copy: DeviceArray = mover.to_device([self._intake.numbers(array)])[0]
-            self.device.synchronize()  # so that the caller may change or free the original
+            self._finish_reading({"array": array})
             return copy
 
     def close(self) -> None:
@@ -168,6 +170,15 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _finish_reading(self, feeds: Mapping[str, Any]) -> None:
+        """Waits for copies from another library's arrays, which it may change or free once the call returns."""
+        for value in feeds.values():
+            if not isinstance(value, np.ndarray) and not (
+                isinstance(value, DeviceArray) and value.device is self.device
+            ):
+                self.device.synchronize()
+                return
 
     def _select(self, output_names: Sequence[str] | None) -> list[int]:
         if not output_names:
@@ -235,6 +246,7 @@ class Binding:
                     )
             self._has_new_values = True
             _still_open(self._execution).feed(values, keep_others=True)
+            self._session._finish_reading(input_feed)
 
     def read(self) -> list[Any]:
         """Waits, and copies the outputs to the host."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +36,14 @@ _DLPACK_TYPES = {
 }
 STRIDED_COPY = Kernel('#include "strided_copy.cuh"\n', "copy", 256)
 _MOST_AXES = 32
+
+
+_locks: weakref.WeakKeyDictionary[Device, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+def lock_of(device: Device) -> threading.RLock:
+    """Held by whichever thread gives the device work: a session's, or one that reads an array of that session."""
+    return _locks.setdefault(device, threading.RLock())
 
 
 class _DLTensor(ctypes.Structure):
@@ -77,17 +87,21 @@ class DeviceArray:
     """A dense array on a session's device. Pass it to `torch.from_dlpack` and the like, or call `numpy()`."""
 
     def __init__(self, device: Device, memory: Memory, dtype: DType, shape: tuple[int, ...]) -> None:
+        """`memory` is exactly as large as the array."""
         self.device, self.memory, self.shape = device, memory, shape
         self.dtype, self._element = dtype.numpy, dtype
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.memory.nbytes
+
+    def borrowed(self) -> Borrowed:
+        return Borrowed(self.memory, self._element, self.shape)
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the work before it has ended."""
         array = np.empty(self.shape, self.dtype)
-        with self.device:
+        with lock_of(self.device), self.device:
             self.device.download([(self.memory.address, array)])
         return array
 
@@ -105,7 +119,7 @@ class DeviceArray:
             raise BufferError(f"DLPack cannot share this {self._element} array as asked; use numpy()")
         self.device.has_shared_memory = True
         if stream != -1:
-            with self.device:
+            with lock_of(self.device), self.device:
                 self.device.hold_back_stream(stream or 1)  # 1 is the legacy default stream
         # NumPy makes the capsule, so that its deleter is C code, which is safe on any thread and at exit.
         capsule = np.asarray(_AsNumpy(self)).__dlpack__()
@@ -177,9 +191,11 @@ def _borrowed(address: int, owner: object, dtype: DType, shape: tuple[int, ...],
 
 def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
     """The value where it stands, if it is a device array; None if it is on the host."""
-    if isinstance(value, DeviceArray) and (value.device is device or value.device.kind == device.kind == "host"):
-        memory, nbytes = value.memory, value.nbytes
-        return Borrowed(memory if memory.nbytes == nbytes else memory.part(0, nbytes), value._element, value.shape)
+    if isinstance(value, DeviceArray) and (value.device.kind, value.device.ordinal) == (device.kind, device.ordinal):
+        if value.device is not device:  # another session's, whose lock must not be waited for while this one's is held
+            value.device.has_shared_memory = True
+            value.device.hold_back_stream(device.stream)
+        return value.borrowed()
     where = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else None
     if (where[0] not in (_CUDA, _CUDA_MANAGED)) if where else not hasattr(value, "__cuda_array_interface__"):
         return None
