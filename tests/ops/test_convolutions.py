@@ -3,7 +3,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graphs import assert_same, check, model_of, node, random
+from onnxgpu.inspection import inspect
+from tests.graphs import assert_same, model_of, node, random
 from tests.ops.single_node import Constant, Single, either, seeds
 from tests.reference.support import Draw, f32
 
@@ -60,13 +61,14 @@ def test_conv_transpose_spreads_infinity_only_where_it_has_taps(device):
     assert_same(y, f32([[[1, 1, np.inf, np.inf, np.inf, 2, 2]]]))
 
 
-def test_conv_transpose_and_its_activation_are_one_launch(device):
-    feeds = {"x": random(1, 16, 5, 6, dtype=np.float16)}
-    weights = {"w": random(16, 8, 2, 2, dtype=np.float16), "b": random(8, dtype=np.float16)}
-    nodes = [node("ConvTranspose", "x w b", "c", strides=[2, 2]), node("Relu", "c", "y")]
-    plain = {"w": random(32, 16, 1, 1, dtype=np.float16)}
-    as_many = check(model_of([node("Conv", "x w", "y")], feeds, plain), feeds, device).launches
-    assert check(model_of(nodes, feeds, weights), feeds, device).launches == as_many
+@pytest.mark.parametrize(("kernel", "pad", "launches"), [(2, 0, ["wgmma"]), (4, 1, ["wgmma", "map"])])
+def test_conv_transpose_takes_tensor_cores_and_multiplies_no_zeros(kernel, pad, launches):
+    feeds = {"x": random(1, 64, 30, 30, dtype=np.float16)}
+    weights = {"w": random(64, 32, kernel, kernel, dtype=np.float16), "b": random(32, dtype=np.float16)}
+    nodes = [node("ConvTranspose", "x w b", "c", strides=[2, 2], pads=[pad] * 4), node("Relu", "c", "y")]
+    _channels_last, product, *rest = inspect(model_of(nodes, feeds, weights), feeds).plan.launches
+    assert [launch.kernel for launch in (product, *rest)] == launches
+    assert product.flops == 2 * (30 + pad) ** 2 * weights["w"].size
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from onnxgpu.errors import IndexOutOfRangeError
-from onnxgpu.ops.recurrent import operators
+from onnxgpu.inspection import inspect
+from onnxgpu.runtime.compilers import Nvrtc
 from tests.graphs import random
 from tests.ops.single_node import Constant, Single, either, seeds
 from tests.reference.support import Draw, i32
@@ -43,12 +44,21 @@ def test_options(device, op_type, seed):
 
 
 @pytest.mark.parametrize(("op_type", "seed"), [("RNN", 0), ("GRU", 0), ("GRU", 1), ("LSTM", 0)])
-def test_a_lone_step_needs_no_loop(device, op_type, seed, monkeypatch):
-    monkeypatch.delattr(operators, "time_loop")
+def test_a_lone_step_needs_no_loop(device, op_type, seed):
     operands, attributes = layer(Draw(seed), op_type, steps=1)
     operands[4] = None
     attributes |= {"linear_before_reset": seed} if op_type == "GRU" else {}
-    Single(op_type, *operands, **attributes).check(device)
+    case = Single(op_type, *operands, **attributes)
+    case.check(device)
+    assert "recurrent" not in [launch.kernel for launch in inspect(case.model, case.feeds).plan.launches]
+
+
+def test_the_loop_follows_one_input_product_and_compiles_for_a_gpu():
+    weights = (Constant(random(2, 3 * 64, n, dtype=np.float16)) for n in (32, 64))
+    case = Single("GRU", random(50, 4, 32, dtype=np.float16), *weights, hidden_size=64, direction="bidirectional")
+    plan = inspect(case.model, case.feeds).plan
+    assert [launch.kernel for launch in plan.launches] == ["wgmma", "recurrent"]
+    assert Nvrtc("sm_90a").compile(plan.sources[plan.launches[-1].source_file])[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,19 @@ def test_antialias_agrees_with_onnxruntime(device, seed):
         None,
         either(draw, i64(draw.ints(2, 14, 2))),
         antialias=1,
-        axes=draw.pick([2, 3], [-1, -2]),
+        axes=draw.pick([2, 3], [3, 2]),
         keep_aspect_ratio_policy=draw.pick("stretch", "not_larger", "not_smaller"),
         mode=draw.pick("linear", "cubic"),
         exclude_outside=draw.int(0, 1),
     ).check_with_onnxruntime(device)
+
+
+def test_aspect_ratio_with_negative_axes(device):
+    # onnxruntime leaves negative axes out of the policy.
+    case = Single(
+        "Resize", random(1, 11, 12), None, None, i64([7, 13]), axes=[-1, -2], keep_aspect_ratio_policy="not_larger"
+    )
+    assert case.run(device)[0].shape == (1, 6, 7)
 
 
 @seeds(3)
