@@ -89,7 +89,7 @@ def test_softmax_over_the_queries_is_not_attention(device):
 
 def test_any_length_runs_in_one_plan(device):
     free = {"q": [1, 2, "m", 16], "k": [1, 2, "n", 16], "v": [1, 2, "n", 16], "mask": ["n"]}
-    cases = [heads(1, 2, m, n, 16, np.float16) | {"mask": random(n, dtype=np.float16)} for m, n in ((5, 19), (18, 67))]
+    cases = [heads(1, 2, m, n, 16, np.float16) | {"mask": random(n, dtype=np.float16)} for m, n in ((17, 19), (25, 67))]
     model = masked_attention(cases[0], free=free)
     with onnxgpu.Session(model, device=device, dynamic=["m", "n"]) as session:
         for feeds in cases:

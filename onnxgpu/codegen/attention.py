@@ -70,15 +70,8 @@ class Tile:
 # Each in order of preference: for when queries alone fill the device, half fill it, leave most of it idle, or are
 # so few that one warp takes a head's.
 _FOR_MANY = (Tile(4, 2, 32), Tile(4, 1, 32), Tile(4, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
-_FOR_SOME = (Tile(4, 1, 32, 2), Tile(4, 1, 128), Tile(4, 1, 64), Tile(8, 1, 64), Tile(4, 1, 64, 2))
-_FOR_FEW = (
-    Tile(2, 1, 32, 4),
-    Tile(4, 1, 64),
-    Tile(4, 1, 32, 2),
-    Tile(4, 1, 64, 2),
-    Tile(4, 1, 32, 4),
-    Tile(2, 1, 64, 4),
-)
+_FOR_SOME = (Tile(8, 1, 64), Tile(4, 1, 64), Tile(4, 1, 128), Tile(4, 1, 32, 2))
+_FOR_FEW = (Tile(4, 1, 32, 4), Tile(2, 1, 32, 4), Tile(4, 1, 64), Tile(4, 1, 32, 2), Tile(2, 1, 16, 2))
 _FOR_ONE_SLAB = (Tile(1, 1, 16, 8), Tile(1, 1, 32, 4), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
 _FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(1, 1, 16))
 SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_LARGE_HEADS))
@@ -127,7 +120,7 @@ class _Emitter:
             if self._shared_bytes(tile) <= SHARED_BYTES
             and self._registers(tile) <= _SUM_REGISTERS
             and (tile.slabs == 1 or -rows % tile.rows <= rows // 8)
-            and (tile.parts == 1 or self.keys.high > tile.keys * tile.parts // 2)
+            and (self.keys.high > tile.keys * tile.parts // 2 or tile.keys * tile.parts <= 32)
         ]
         return list(dict.fromkeys(fitting)) or [x for x in _FOR_LARGE_HEADS if self._shared_bytes(x) <= SHARED_BYTES]
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnxgpu.codegen.group import Context, Store, reads_in, with_last
 from onnxgpu.codegen.lanes import Lanes, widest
 from onnxgpu.codegen.writer import Block, KernelWriter
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir import algebra
+from onnxgpu.ir.expr import Expr, index
 from onnxgpu.ir.sizes import unflatten, volume
 from onnxgpu.ir.tensor import Index
 from onnxgpu.ir.traverse import Substitution
@@ -34,15 +36,33 @@ def begin_items(body: Block, items: Expr) -> None:
     body.line(f"if (item >= {body.value(items)}) return;")
 
 
+def _interleaved(order: Index, across: Expr, run: int, element: Expr) -> Substitution:
+    """For a transpose: threads take a short run along the output's axis, then move along the input's axis `across`.
+
+    Both sides then use whole sectors, with no trip through shared memory.
+    """
+    *outer, along = (x for x in order if x is not across)
+    extents = [*(x.extent for x in outer), along.extent // run, across.extent, index(run)]
+    *digits, runs, position, within = unflatten(element, extents)
+    return Substitution(zip((*outer, along, across), (*digits, runs * run + within, position), strict=True))
+
+
 def emit(context: Context, variables: Index, stores: Sequence[Store]) -> Launch:
     order = with_last(variables, next(iter(context.by_stride(variables, stores[0].offset)), None))
+    order = tuple(x for x in order if not x.is_const)
     total = volume(x.extent for x in order)
     main = context.main_read(store.value for store in stores)
     storages = [store.storage for store in stores] + ([] if main is None else [main.attr])
+    read_order = [] if main is None else context.by_stride(order, main.args[1])
+    is_transpose = bool(read_order) and order[-1] in read_order[1:] and context.guess(read_order[0].extent) >= 8
     for count in dict.fromkeys((widest(total, min(storage.dtype.itemsize for storage in storages)), 1)):
         lanes = Lanes(count)
         item, element = lanes.spread("item", total)
-        place = in_order(order, element)
+        run = math.gcd(algebra.content(order[-1].extent), 4 * max(count, 4)) if is_transpose else 0
+        if run >= max(count, 4):
+            place = _interleaved(order, read_order[0], run, element)
+        else:
+            place = in_order(order, element)
         placed = [store.placed(place) for store in stores]
         if lanes.start_of(placed[0].offset) is not None:
             break

@@ -129,14 +129,11 @@ class Costs:
 
     launch: float = 1.19
     product: float = 1.37e-07  # for each byte of depth in each sum
-    operand_fetch: float = 0.958  # columns' worth of time that a warpgroup spends on its rows
-    step: float = 0.00159  # for a lone warpgroup to turn to the next stage
     copied_byte: float = 1.4e-06
     gathered_row: float = 0.00163
     copy_latency: float = 1.24
     paired_share: float = 0.607  # of the weights' copy time that is left with multicast
     shared_byte: float = 8.28e-08  # through L2, for all multiprocessors together
-    epilogue: float = 0.0139
     epilogue_byte: float = 1.57e-05
     epilogue_operation: float = 6.61e-06
     interference: float = 0.719  # the share of the shorter that shows, when products and epilogues overlap
@@ -144,8 +141,6 @@ class Costs:
     split_block: float = 0.0303
     split_element: float = 0.000151
     pair: float = 0.301
-    lone_epilogue: float = 0.0357  # the share by which an epilogue is longer when one warpgroup does it all
-    lone_interference: float = 0.726  # as `interference`, between blocks that do not take turns
 
 
 COSTS = Costs()
@@ -157,23 +152,20 @@ def estimate(tile: Tile, work: Workload, target: Target) -> float:
     usable = target.multiprocessors - (target.multiprocessors // 11 if tile.cluster > 2 else 0)
     rounds, steps = math.ceil(blocks / usable), -(-work.steps // tile.split)
     side_by_side = min(rounds, tile.resident)
-    multipliers = side_by_side * (1 if tile.take_turns else tile.groups)
 
-    multiply = (
-        tile.rows * (tile.columns + costs.operand_fetch) * work.row_bytes * costs.product + costs.step / multipliers
-    )
+    multiply = tile.rows * tile.columns * work.row_bytes * costs.product
     weights = tile.columns * (costs.paired_share if tile.paired else 1) * work.row_bytes
     pixels = tile.rows * max(work.row_bytes * costs.copied_byte, costs.gathered_row * work.gathers_pixels)
     latency = costs.copy_latency / (tile.stages(work) * side_by_side)
     traffic = (tile.rows * work.row_bytes + weights) * costs.shared_byte * blocks / rounds
+    # The slowest of the four sets the pace, softly.
     main = steps * sum(x**4 for x in (multiply, pixels + weights * costs.copied_byte, latency, traffic)) ** 0.25
 
     per_element = work.bytes_per_element * costs.epilogue_byte + work.operations_per_element * costs.epilogue_operation
-    epilogue = costs.epilogue + tile.rows * tile.columns / tile.split * per_element
-    shown = costs.interference if tile.take_turns else costs.lone_interference if tile.resident > 1 else 1
+    epilogue = tile.rows * tile.columns / tile.split * per_element
+    shown = costs.interference if tile.take_turns or tile.resident > 1 else 1
     later = max(main, epilogue) + shown * min(main, epilogue)
-    last = epilogue * (1 + costs.lone_epilogue * (multipliers == 1))
-    total = costs.launch + main + last + (rounds - 1) * later + costs.pair * tile.paired
+    total = costs.launch + main + epilogue + (rounds - 1) * later + costs.pair * tile.paired
     if tile.split > 1:
         total += costs.split + costs.split_block * tile.split + costs.split_element * tile.rows * tile.columns * rounds
     return float(total)

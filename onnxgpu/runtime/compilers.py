@@ -113,6 +113,12 @@ class Nvrtc(Compiler):
         return " ".join(["nvrtc", self.version, *self.flags])
 
     def compile(self, source: str) -> tuple[bytes, str]:
+        return self._translate(source, "CUBIN")
+
+    def ptx(self, source: str) -> str:
+        return self._translate(source, "PTX")[0].decode()
+
+    def _translate(self, source: str, form: str) -> tuple[bytes, str]:
         api, headers = self._api, templates()
         texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
         _, program = api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
@@ -123,8 +129,8 @@ class Nvrtc(Compiler):
             text = log.rstrip(b"\0").decode(errors="replace")
             if int(status):
                 raise CompilerError(f"NVRTC {self.version} refused a kernel:\n{text}")
-            binary = bytearray(api.nvrtcGetCUBINSize(program)[1])
-            api.nvrtcGetCUBIN(program, binary)
+            binary = bytearray(getattr(api, f"nvrtcGet{form}Size")(program)[1])
+            getattr(api, f"nvrtcGet{form}")(program, binary)
             return bytes(binary), text
         finally:
             api.nvrtcDestroyProgram(program)

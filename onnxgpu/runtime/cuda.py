@@ -82,9 +82,9 @@ class CudaDevice(Device):
                     function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
                 )
             )
-        import os
-
-        if os.environ.get("CARVE") in ("all", kernel.family):
+        # Kernels overlap on a multiprocessor only if they split its memory alike. Those whose threads work alone keep
+        # the default split, as they rely on the cache.
+        if self.target.has_dependent_launch and (kernel.shared_bytes or "#define SYNCHRONISES" in kernel.source):
             check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
         return module, function
 
