@@ -57,6 +57,8 @@ def _standard_inputs(domain: str, name: str) -> tuple[TypeVariable, ...]:
 
 
 def _check_inputs(inputs: Sequence[Value], variables: Sequence[TypeVariable]) -> None:
+    if not inputs:
+        raise ModelError("its inputs are omitted")
     bound: dict[str, DType] = {}
     for position, x in enumerate(inputs):
         if x is None:

@@ -29,7 +29,9 @@ def _shifting(zero_point: Tensor | None, arrange: Callable[[Tensor], Tensor]) ->
     if zero_point is None:
         return None
     arranged, source = arrange(zero_point), zero_point.primitive
-    return None if isinstance(source, Constant) and not source.array.any() else arranged
+    if isinstance(source, Constant):
+        return arranged if source.array.any() else None
+    return None if zero_point[zero_point.variables] is scalar.const(0, zero_point.dtype) else arranged
 
 
 def _as_signed(operand: _Operand) -> _Operand:
@@ -53,7 +55,8 @@ def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
 
 
 def _corrected(total: Tensor, zero_point: Tensor, sums: Tensor) -> Tensor:
-    return elementwise(lambda t, zero, s: t - zero.cast(INT32) * s, total, zero_point, sums)
+    # The product is read last and so runs last, which makes this its epilogue rather than the tail of the sums' kernel.
+    return elementwise(lambda zero, s, t: -zero.cast(INT32) * s + t, zero_point, sums, total)
 
 
 def along(axis: int, parameter: Tensor, what: str, matrix: Tensor) -> Tensor:

@@ -1,0 +1,118 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto, numpy_helper
+
+import onnxgpu
+from onnxgpu.ir import dtypes
+from tests.graphs import model_of, node, random
+from tests.ops.lone_node import Fixed, ints, refuses, run
+
+SMALL_FLOATS = [t for t in dtypes.ONNX_TYPES if t.is_narrow_float and t is not dtypes.FLOAT8E8M0]
+INTEGERS = [t for t in dtypes.ONNX_TYPES if t.is_integer]
+
+
+def cast_to_each(device, x, targets, is_constant=False, **attributes):
+    nodes = [node("Cast", "x", target.name, to=target.code, **attributes) for target in targets]
+    feeds, constants = ({}, {"x": x}) if is_constant else ({"x": x}, {})
+    model = model_of(nodes, feeds, constants, " ".join(target.name for target in targets), opset=28)
+    with onnxgpu.Session(model, device=device) as session:
+        return zip(targets, session.run(None, feeds), strict=True)
+
+
+def assert_equal(got, want):
+    assert got.dtype == want.dtype
+    np.testing.assert_array_equal(got.astype(np.float64), want.astype(np.float64), err_msg=str(want.dtype))
+
+
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_every_half_rounds_to_each_small_float(device, saturate):
+    """The halves take in every tie, and every boundary between normal, subnormal and too large."""
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    for target, got in cast_to_each(device, x, SMALL_FLOATS, saturate=saturate):
+        saturates = saturate and target.bits == 8
+        with np.errstate(all="ignore"):
+            want = numpy_helper.saturate_cast(x, target.numpy) if saturates else x.astype(target.numpy)
+        assert_equal(got, want)
+
+
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_constants_fold_to_what_kernels_give(device, saturate):
+    x = np.float32([np.nan, np.inf, -1e6, 0.3, -2.5, 465, 0, 1e-3])
+    targets = [*SMALL_FLOATS, dtypes.FLOAT8E8M0, *INTEGERS, dtypes.BOOL]
+    fed, folded = (cast_to_each(device, x, targets, is_constant, saturate=saturate) for is_constant in (False, True))
+    for (_, got), (_, want) in zip(folded, fed, strict=True):
+        assert_equal(got, want)
+
+
+def test_every_small_float_widens_exactly(device):
+    sources = [t for t in dtypes.ONNX_TYPES if t.is_float and t.bits <= 8]
+    feeds = {t.name: (np.arange(256) % (1 << t.bits)).astype(np.uint8).view(t.numpy) for t in sources}
+    nodes = [node("Cast", name, f"{name}_wide", to=TensorProto.DOUBLE) for name in feeds]
+    model = model_of(nodes, feeds, outputs=" ".join(f"{name}_wide" for name in feeds), opset=28)
+    with onnxgpu.Session(model, device=device) as session:
+        for got, x in zip(session.run(None, feeds), feeds.values(), strict=True):
+            assert_equal(got, x.astype(np.float64))
+
+
+def test_integers_keep_their_low_bits(device):
+    x = ints([0, 1, -1, 7, -9, 200, 2**31, -(2**40) - 3, 2**53 + 1])
+    for target, got in cast_to_each(device, x, INTEGERS):
+        assert got.tolist() == [(value - target.lowest) % (1 << target.bits) + target.lowest for value in x.tolist()]
+
+
+def test_floats_become_small_integers_as_in_numpy(device):
+    x = np.arange(-20, 20, 0.5, dtype=np.float32)
+    for target, got in cast_to_each(device, x, [t for t in INTEGERS if t.bits < 8]):
+        with np.errstate(invalid="ignore"):
+            assert_equal(got, x.astype(target.numpy))
+
+
+def test_a_double_is_rounded_once(device):
+    just_above_a_tie = np.full(9, 1 + 2.0**-11 + 2.0**-40)
+    assert (run(device, "Cast", just_above_a_tie, to=TensorProto.FLOAT16) == 1 + 2.0**-10).all()
+
+
+@pytest.mark.parametrize(
+    ("round_mode", "saturate", "exponents"),
+    [
+        ("up", 1, [0, 1, 1, -127, -127, 127, 127, None]),
+        ("down", 1, [0, 0, 0, -127, -127, 127, 127, None]),
+        ("nearest", 0, [0, 0, 1, None, None, None, None, None]),
+    ],
+)
+def test_powers_of_two_follow_the_table_in_the_standard(device, round_mode, saturate, exponents):
+    x = np.float32([1, 1.25, 1.5, 0, 1e-40, 3e38, np.inf, np.nan])
+    got = run(device, "Cast", x, to=TensorProto.FLOAT8E8M0, round_mode=round_mode, saturate=saturate)
+    assert got.view(np.uint8).tolist() == [255 if exponent is None else exponent + 127 for exponent in exponents]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "is_constant"),
+    [
+        (np.float16, ml_dtypes.bfloat16, False),
+        (np.float16, np.uint16, True),
+        (np.uint8, ml_dtypes.float8_e5m2, False),
+        (ml_dtypes.float8_e4m3fn, np.int8, False),
+        (np.int32, np.float32, False),
+        (np.complex64, np.uint64, False),
+    ],
+)
+def test_bit_cast_keeps_every_bit_of_a_nan(device, source, target, is_constant):
+    x = np.random.default_rng(0).integers(0, 256, 1 << 14, dtype=np.uint8).view(source)
+    got = run(device, "BitCast", Fixed(x) if is_constant else x, opset=26, to=dtypes.from_numpy(np.dtype(target)).code)
+    assert got.dtype == target
+    assert got.tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("message", "name", "attributes"),
+    [
+        ("target type is 99", "Cast", {"to": 99}),
+        ("target type is complex64", "Cast", {"to": TensorProto.COMPLEX64}),
+        ("round_mode", "Cast", {"to": TensorProto.FLOAT8E8M0, "round_mode": "even"}),
+        ("32 bits", "BitCast", {"to": TensorProto.INT64}),
+    ],
+)
+def test_wrong_nodes_are_refused(device, message, name, attributes):
+    refuses(device, message, name, random(2), opset=26, **attributes)
