@@ -51,6 +51,25 @@ def test_a_count_in_the_middle_makes_two_segments(device):
     assert session.work == warm
 
 
+def test_equal_nodes_share_a_cut_and_random_ones_do_not(device):
+    def selection(number, source):
+        return [
+            source,
+            node("Expand", f"v{number} shape", f"same{number}"),
+            node("Greater", f"same{number} half", f"mask{number}"),
+            node("NonZero", f"mask{number}", f"y{number}"),
+        ]
+
+    sources = [node("Exp", "x", "v0"), node("Exp", "x", "v1")]
+    sources += [node("RandomUniformLike", "x", "v2"), node("RandomUniformLike", "x", "v3")]
+    nodes = [each for number, source in enumerate(sources) for each in selection(number, source)]
+    session = Checked(model(nodes, "x", "y0 y1 y2 y3", shape=i64([40]), half=np.float32(0.5)), device)
+    *equal, one, other = session.run(None, {"x": random(40)})
+    assert_same_value(equal, [np.array(np.nonzero(np.exp(random(40)) > 0.5))] * 2)
+    assert one.tolist() != other.tolist()
+    assert session.statistics.segments == 4
+
+
 def test_a_third_size_plans_and_compiles_nothing(device):
     session = Checked(ROWS, device)
     for size in (32, 35):

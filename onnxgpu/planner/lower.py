@@ -22,6 +22,7 @@ from onnxgpu.loader import Graph, Node
 from onnxgpu.ops.context import Strings, Value, tensors_in, tracing
 from onnxgpu.plan.data import Body
 from onnxgpu.plan.strings import StringTable
+from onnxgpu.planner.repeats import Repeats
 
 MOST_KNOWN_ELEMENTS = 64  # of a tensor that was read at a cut and then counts as known
 RANDOM_STATE = "random state of onnxgpu"  # an input that the executor supplies
@@ -82,6 +83,7 @@ class Lowering:
         self.generator: Tensor | None = None  # the random state, once a node has asked for it
         self._segmenter, self._strings, self._fuses = segmenter, strings, fuses
         self._draws: Counter[str] = Counter()
+        self._repeats, self._cuts = Repeats(), 0
         self._frames: list[_Frame] = []
         self._nodes: list[tuple[Node, Sequence[Value]]] = []
         self._input_values: set[str] = set()
@@ -142,6 +144,12 @@ class Lowering:
         return Strings(build.constant(self._strings.encode(array))) if array.dtype == object else build.constant(array)
 
     def _lower_node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        key = self._repeats.key(node, inputs) if self._fuses else None
+        if (earlier := self._repeats.reusable(key)) is not None:
+            if _are_known(earlier):
+                self.notes[node.name] = "folded"
+            return earlier
+        cuts, draws = self._cuts, self._draws.total()
         self._nodes.append((node, inputs))
         try:
             results = ops.apply(node, inputs)
@@ -154,9 +162,11 @@ class Lowering:
             raise
         finally:
             self._nodes.pop()
+        if key is not None and self._draws.total() == draws:
+            self._repeats.record(key, results, self._cuts > cuts)
         if node in self._calls:
             self.notes[node.name] = self._calls.pop(node)
-        elif all(x.is_constant or x.elements is not None for x in tensors_in(results)):
+        elif _are_known(results):
             self.notes[node.name] = "folded"
         elif all(isinstance(x.primitive, Map) and x.primitive.is_free for x in made):
             self.notes[node.name] = "view"
@@ -187,6 +197,7 @@ class Lowering:
         small = (x for x in tensors_in(self._nodes[-1][1]) if _is_small_integer(x) and x is not tensor)
         wanted = [tensor, *dict.fromkeys(x for x in small if not x.is_constant and x.elements is None)]
         self.adopt([*wanted, *keep])
+        self._cuts += 1
         reason = f"{self.node} needs a value that is computed on the device"
         names = self._segmenter.read(wanted, [*keep, *self._live()], reason)
         values = [
@@ -202,6 +213,7 @@ class Lowering:
         self, operands: Sequence[Value], count: int, *, body: Body | None = None, is_host: bool = False
     ) -> tuple[Value, ...]:
         self.adopt(tensors_in(operands))
+        self._cuts += 1
         self.notes[self.node.name] = self._calls[self.node] = "host" if is_host else "call"
         return self._segmenter.call(self.node, operands, count, list(self._live()), body, is_host)
 
@@ -229,6 +241,10 @@ class Lowering:
     def _live(self) -> Iterator[Tensor]:
         for frame in self._frames:
             yield from tensors_in(frame.values.values())
+
+
+def _are_known(values: Sequence[Value]) -> bool:
+    return all(x.is_constant or x.elements is not None for x in tensors_in(values))
 
 
 def _is_small_integer(x: Tensor) -> bool:

@@ -129,6 +129,8 @@ class Trace:
 
     def _cut(self, written: _Written, live: Iterable[Tensor], field: str, **fields: Any) -> None:
         """Ends a segment, whose `field` lists what it has written."""
+        if self.depth < len(self.path) and self.path[self.depth].reason != fields["reason"]:
+            self.path = self.path[: self.depth]  # lowering has gone another way, so the rest is of no use
         if self.depth < len(self.path):
             segment = self.path[self.depth]
             self.assumptions.take_guards()
