@@ -21,14 +21,14 @@ def generate(path: str, prompt: list[int], count: int, device: str) -> list[int]
         cache = []
         for info in past:
             shape = [0 if size == "past" else size for size in info.shape]
-            cache.append(np.zeros(shape, np.float16 if info.type == "tensor(float16)" else np.float32))
+            empty = np.zeros(shape, np.float16 if info.type == "tensor(float16)" else np.float32)
+            cache.append(session.to_device(empty))  # `run` answers device arrays with device arrays
 
-        # A binding's outputs are device arrays, and `run` answers device arrays with device arrays.
-        logits, *cache = session.bind({ids.name: [prompt], **dict(zip(names, cache, strict=True))}).outputs
-        tokens = [int(logits.numpy()[0, -1].argmax())]
+        tokens, unread = [], prompt
         while len(tokens) < count:
-            logits, *cache = session.run(None, {ids.name: [tokens[-1:]], **dict(zip(names, cache, strict=True))})
-            tokens.append(int(logits.numpy()[0, -1].argmax()))
+            logits, *cache = session.run(None, {ids.name: [unread], **dict(zip(names, cache, strict=True))})
+            unread = [int(logits.numpy()[0, -1].argmax())]
+            tokens += unread
         return tokens
 
 

@@ -51,14 +51,15 @@ def generate(session: onnxgpu.Session, steps: int, choose: Callable[[int, NDArra
     cache = []
     for info in session.model.graph.inputs[1:]:
         assert info.shape and info.dtype
-        cache.append(np.zeros([size if isinstance(size, int) else 0 for size in info.shape], info.dtype.numpy))
+        shape = [size if isinstance(size, int) else 0 for size in info.shape]
+        cache.append(session.to_device(np.zeros(shape, info.dtype.numpy)))
     generation, new_tokens = Generation([], [], [], Statistics()), PROMPT
     for step in range(steps):
         if step:
             new_tokens = [choose(len(generation.tokens), generation.logits[-1])]
         start = time.perf_counter()
         feeds = dict(zip(names, (np.array([new_tokens], np.int64), *cache), strict=True))
-        logits, *cache = session.run(None, feeds) if step else session.bind(feeds).outputs
+        logits, *cache = session.run(None, feeds)
         on_host = logits.numpy()
         generation.seconds.append(time.perf_counter() - start)
         generation.tokens += new_tokens

@@ -1,5 +1,7 @@
 """The zoo's decoder in PyTorch: its export with a key-value cache, and the logits that it should give."""
 
+# mypy: allow-subclassing-any
+
 from pathlib import Path
 from typing import Any
 
