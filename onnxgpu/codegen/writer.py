@@ -17,6 +17,8 @@ from onnxgpu.plan.data import Argument, FaultSite, FloatValue, Kernel, Launch, P
 
 PARAMETERS = "const Arguments& p, const Sizes& s"
 _NARROW_INDEX_LIMIT = 2**31 - 2**20  # leaves room for a kernel's own rounding up to whole blocks
+# Bits by which a symbol may grow: one that is now 1 or 2, as a batch often is, and any other.
+_SLACKS = ((12, 12), (8, 8), (4, 8), (2, 6), (2, 4), (1, 2), (0, 0))
 
 
 class KernelWriter:
@@ -85,10 +87,11 @@ class KernelWriter:
             for x in walk(symbolic, lambda x: x.symbolic)
             if x.dtype.is_integer and (x.op == "symbol" or (x.op == "cast" and x.is_uniform and not x.attr))
         ]
-        for slack in (8, 6, 4, 2, 0) if leaves else (0,):
+        for slack in _SLACKS if leaves else _SLACKS[-1:]:
 
-            def greatest(x: Expr, slack: int = slack) -> int:
-                return 1 << (abs(assumptions.evaluate.integer(x)).bit_length() + slack)
+            def greatest(x: Expr, slack: tuple[int, int] = slack) -> int:
+                value = abs(assumptions.evaluate.integer(x))
+                return 1 << (value.bit_length() + slack[value > 2])
 
             if all(max(-low, high) < _NARROW_INDEX_LIMIT for low, high in index_ranges(self._rendered, greatest)):
                 return all(assumptions.holds((x <= greatest(x)) & (x >= -greatest(x))) for x in leaves)

@@ -194,7 +194,7 @@ def content(x: Expr) -> int:
     return math.gcd(*terms_of(x).values())
 
 
-def _greatest(x: Expr) -> Terms | None:
+def upper_bound(x: Expr) -> Terms | None:
     """An upper bound of a factor in terms of sizes."""
     if x.is_uniform:
         return {x: 1}
@@ -219,7 +219,7 @@ def _greatest_sum(terms: Terms) -> Terms | None:
         elif coefficient > 0:
             part: Terms = {ONE: coefficient}
             for factor in factors_of(term):
-                if (bound := _greatest(factor)) is None:
+                if (bound := upper_bound(factor)) is None:
                     return None
                 part = _multiply_terms(part, bound)
             _accumulate(total, part)

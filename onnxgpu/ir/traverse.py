@@ -174,6 +174,9 @@ def index_ranges(roots: Iterable[Expr], greatest: Callable[[Expr], int]) -> Iter
                 low, high = functools.reduce(algebra.multiply_ranges, args)
             elif x.op == "floordiv":
                 low, high = algebra.divide_ranges(args[0], args[1])
+                if x.variables and (limit := algebra.upper_bound(x)) is not None:  # m // L is below B if m < B * L
+                    *_, (_, most) = index_ranges([algebra.from_terms(limit)], greatest)
+                    high = min(high, most)
             elif x.op == "var" or x.op == "checked" or (x.op == "mod" and x.dtype is INDEX):
                 high = args[x.op != "var"][1] - 1
             elif x.op in ("min", "max"):

@@ -69,6 +69,8 @@ def narrow(x: Tensor, dtype: DType) -> Tensor:
 
 
 def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    if len(shape) == x.rank and all(map(same, x.shape, shape)):
+        return x
     if x.rank > len(shape) or broadcast_shapes(x.shape, shape) != tuple(shape):
         raise ModelError(f"shape {list(x.shape)} does not broadcast to {list(shape)}")
     return generate(shape, lambda *at: x[broadcast_index(x, at, shape)])

@@ -153,14 +153,7 @@ class _Emitter:
     def _maps_and_reductions(self, group: Group) -> Launch:
         reductions = [Reduction(tuple(map(self.resolve, x.values)), x.combiner, x.results) for x in group.reductions]
         values = reductions[0].values if reductions else [self.resolve(x.value) for x in group.members.values()]
-        main = self.context.main_read(values)
-        is_activation = main is not None and (group.is_constant or main.attr.buffer.kind != "constant")
-        order = (
-            self.context.by_stride((*group.rows, *group.columns), main.args[1])
-            if main is not None and is_activation
-            else []
-        )
-        stores = self._stores(group, order)
+        stores = self._stores(group, self._natural_order(group, self.context.main_read(values)))
         if not reductions:
             return pointwise.emit(self.context, group.rows, list(stores.values()))
         row_stores, element_stores = (
@@ -168,6 +161,13 @@ class _Emitter:
             for spans in (False, True)
         )
         return rows.emit(self.context, group.rows, group.columns, reductions, row_stores, element_stores)
+
+    def _natural_order(self, group: Group, main: Expr | None) -> list[Expr]:
+        """The group's variables as its main read has them in memory. A weight or a broadcast has no say in layouts."""
+        if main is None or (main.attr.buffer.kind == "constant" and not group.is_constant):
+            return []
+        loop = [x for x in (*group.rows, *group.columns) if not x.is_const]
+        return self.context.by_stride(loop, main.args[1]) if main.args[1].variables.issuperset(loop[-1:]) else []
 
     def _product(self, group: Group, stage: Stage, product: Product) -> list[Launch]:
         launches: list[Launch] = []

@@ -79,7 +79,7 @@ class Workspace:
         self._instances.clear()
         del self.slots[slot]
 
-    def instance(self, segment: Segment, values: Values, evaluate: Evaluator | None = None) -> Instance:
+    def instance(self, segment: Segment, values: Values) -> Instance:
         for instance in reversed(self._instances):
             if instance.segment is segment and instance.capacity.admits(values):
                 return instance
