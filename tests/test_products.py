@@ -91,7 +91,7 @@ def test_convolution(device, mode, tier, name):
 def test_one_graph_serves_many_image_sizes(device, tier):
     model, _ = convolution((1, 32, 9, 9), 32, (3, 3), np.float16, free={"x": ["n", 32, "h", "w"]}, pads=[1] * 4)
     with onnxgpu.Session(model, device=device, dynamic=["x"], tier=tier) as session:
-        for n, h, w in (2, 7, 7), (1, 8, 5), (2, 5, 8), (2, 7, 7):
+        for n, h, w in (2, 7, 7), (1, 12, 8), (2, 6, 8), (2, 7, 7):
             check_session(session, model, {"x": random(n, 32, h, w, dtype=np.float16)})
         assert session.statistics.plans == 1
 

@@ -21,7 +21,7 @@ from onnxgpu.ir.tensor import Index, Map, MatMul, Primitive, Reduce, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.cone import Cone
-from onnxgpu.planner.tiers import tensor_core_element
+from onnxgpu.planner.tiers import is_few, tensor_core_element
 
 MOST_TENSORS = 48  # between the two products
 
@@ -163,6 +163,7 @@ def _fused(
     element = tensor_core_element(second.b, result, options)
     _require(element is not None and element.is_float and first.a.dtype is second.b.dtype)
     assert element is not None
+    _require(not is_few(second.b.shape[-2]))
     heads = first.a.shape[-1], result.shape[-1]
     _require(
         all(isinstance(x, int) and x <= LARGEST_HEAD for x in heads), f"its head size is free or over {LARGEST_HEAD}"

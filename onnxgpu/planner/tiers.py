@@ -36,7 +36,7 @@ def _portable_element(operand: Tensor, options: Options) -> DType:
     return FLOAT16 if operand.dtype is FLOAT32 and options.precision == "fp16" else operand.dtype
 
 
-def _is_few(size: Dim) -> bool:
+def is_few(size: Dim) -> bool:
     return isinstance(size, int) and size < FEW
 
 
@@ -87,7 +87,7 @@ def for_matmul(primitive: MatMul, options: Options, remarks: list[str]) -> Tenso
     (rows, columns), depth = result.shape[-2:], a.shape[-1]
     element = tensor_core_element(a, result, options) if b.dtype.itemsize == a.dtype.itemsize else None
     is_weight = b.is_constant and b.rank == 2
-    if _is_few(depth) or _is_few(columns) or (_is_few(rows) and not (element and is_weight)):
+    if is_few(depth) or is_few(columns) or (is_few(rows) and not (element and is_weight)):
         return expand_matmul(result, a, b)
     if element is None:
         return Tensor(result.shape, result.dtype, Product((a, b), None, 1, "portable", _portable_element(a, options)))
@@ -105,7 +105,7 @@ def for_conv(primitive: Conv, options: Options, remarks: list[str]) -> Tensor:
     result, x, weights = primitive.outputs[0], primitive.x, primitive.weights
     window, groups = primitive.window, primitive.groups
     columns, channels, taps = weights.shape[0] // groups, weights.shape[1], math.prod(window.kernel)
-    if (_is_few(columns) and (groups > 1 or _is_few(channels))) or _is_few(channels * taps):
+    if (is_few(columns) and (groups > 1 or is_few(channels))) or is_few(channels * taps):
         if weights.is_constant and options.allows("layout"):
             weights = stored(weights, Layout(0))
         return expand_conv(result, x, weights, window, groups)

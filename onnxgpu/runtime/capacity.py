@@ -11,10 +11,9 @@ from onnxgpu.ir.compiled import values_of
 from onnxgpu.ir.dtypes import INDEX
 from onnxgpu.ir.expr import Expr, Number
 from onnxgpu.ir.traverse import Evaluator, Values, walk
-from onnxgpu.plan.data import Segment
+from onnxgpu.plan.data import Kernel, Segment
 
-_SPARE_BYTES = 64 << 20  # waste below these does not matter
-_SPARE_BLOCKS = 1024
+_SPARE_BYTES = 64 << 20  # waste below this does not matter
 
 
 def _power_of_two(value: int) -> int:
@@ -25,8 +24,14 @@ def _eighths(value: int) -> int:
     return value + -value % max(1, _power_of_two(value) // 16)
 
 
-# Ways to round a symbol up, the most generous first.
-_ROUNDINGS: tuple[Callable[[int], int], ...] = (lambda value: max(64, _power_of_two(value)), _power_of_two, _eighths)
+# Ways to round a symbol up, the most generous first: the top of its range, the bottom, and the factor by which grids may
+# grow. A value of 1 or 2 is likely to stay small, as a batch or a decoder's new tokens do.
+_ROUNDINGS: tuple[tuple[Callable[[int], int], Callable[[int], int], int], ...] = (
+    (lambda value: 64 if value <= 2 else max(512, 4 * _power_of_two(value)), lambda _: 0, 1),
+    (lambda value: max(64, _power_of_two(value)), lambda top: 0 if top == 64 else top // 2, 2),
+    (_power_of_two, lambda top: top // 2, 4),
+    (_eighths, lambda top: top // 2, 4),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ class Capacity:
         return all(map(operator.le, needs(values), limits))
 
 
+def _spare_blocks(kernel: Kernel) -> int:
+    """Idle blocks cost nothing while they all fit on the device at once."""
+    return 128 if kernel.shared_bytes else 1024
+
+
 def capacity_for(segment: Segment, values: Values) -> Capacity:
     launches = [each for launch in segment.launches for each in (launch, *launch.variants)]
     blocks = {launch.blocks: None for launch in launches}
@@ -55,14 +65,12 @@ def capacity_for(segment: Segment, values: Values) -> Capacity:
     exact = {x: max(1, now.integer(x)) for x in blocks | nbytes}
     symbols = (x for x in walk(exact, lambda x: x.symbolic) if x.op == "symbol" and x.dtype is INDEX)
     current = {x.attr: int(values[x.attr]) for x in symbols if values[x.attr] > 0}
-    for rounding in _ROUNDINGS if current else ():
-        tops = {name: rounding(value) for name, value in current.items()}
+    for top_of, bottom_of, growth in _ROUNDINGS if current else ():
+        tops = {name: top_of(value) for name, value in current.items()}
         at_top = Evaluator({**values, **tops})
         limits = {x: max(value, at_top.integer(x)) for x, value in exact.items()}
         if all(limits[x] <= max(2 * exact[x], _SPARE_BYTES) for x in nbytes) and all(
-            limits[x] <= max(4 * exact[x], _SPARE_BLOCKS) for x in blocks
+            limits[x.blocks] <= max(growth * exact[x.blocks], _spare_blocks(x.kernel)) for x in launches
         ):
-            is_widest = rounding is _ROUNDINGS[0]
-            lows = {name: 0 if is_widest and top == 64 else top // 2 for name, top in tops.items()}
-            return Capacity(limits, {name: range(lows[name] + 1, top + 1) for name, top in tops.items()})
+            return Capacity(limits, {name: range(bottom_of(top) + 1, top + 1) for name, top in tops.items()})
     return Capacity(exact, {name: range(value // 2 + 1, value + 1) for name, value in current.items()})

@@ -95,12 +95,8 @@ class CudaDevice(Device):
             raise OutOfMemoryError(
                 f"{self.name} has {free:,} bytes free, and {nbytes:,} are needed; try smaller inputs"
             )
-        owner = self._own(result, self._free)
+        owner = self._own(result, self._api.cuMemFree)  # which waits for work that may still use the memory
         return Memory(int(owner.handle), nbytes, owner)
-
-    @staticmethod
-    def _free(address: Any) -> None:
-        driver.api().cuMemFree(address)  # it waits for work that may still use the memory
 
     def allocate_shared(self, nbytes: int) -> tuple[Memory, NDArray[np.uint8]]:
         pinned = Pinned(self._context, nbytes)

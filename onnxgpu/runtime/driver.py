@@ -46,11 +46,17 @@ class Context:
     """A device's primary context, which other libraries in the process share."""
 
     def __init__(self, device: Any) -> None:
-        self.handle = check(api().cuDevicePrimaryCtxRetain(device))
+        self._api = api()
+        self.handle = check(self._api.cuDevicePrimaryCtxRetain(device))
+
+    def release_now(self, release: Callable[[Any], Any], handle: Any) -> None:
+        self._api.cuCtxPushCurrent(self.handle)
+        release(handle)
+        self._api.cuCtxPopCurrent()
 
     def own(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
         """Releases the handle once its owner is gone."""
-        weakref.finalize(owner, _release, self.handle, release, handle).atexit = False
+        weakref.finalize(owner, _release, self, release, handle).atexit = False
 
 
 @functools.cache
@@ -60,11 +66,11 @@ def primary_context(ordinal: int) -> Context:
 
 
 # The garbage collector may run in the middle of a capture, where freeing memory is illegal.
-_postponed: deque[tuple[Any, Callable[[Any], Any], Any]] = deque()
+_postponed: deque[tuple[Context, Callable[[Any], Any], Any]] = deque()
 _capture = threading.Lock()
 
 
-def _release(context: Any, release: Callable[[Any], Any], handle: Any) -> None:
+def _release(context: Context, release: Callable[[Any], Any], handle: Any) -> None:
     _postponed.append((context, release, handle))
     _release_postponed()
 
@@ -75,9 +81,7 @@ def _release_postponed() -> None:
     try:
         while _postponed:
             context, release, handle = _postponed.popleft()
-            api().cuCtxPushCurrent(context)
-            release(handle)
-            api().cuCtxPopCurrent()
+            context.release_now(release, handle)
     finally:
         _capture.release()
 
