@@ -3,26 +3,24 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
-import onnxgpu
 from onnxgpu.ir import dtypes
-from tests.graphs import model_of, node, random
+from tests.graphs import node, random
 from tests.ops.lone_node import Fixed, ints, refuses, run
+from tests.ops.stacked import run_stacked
 
 SMALL_FLOATS = [t for t in dtypes.ONNX_TYPES if t.is_narrow_float and t is not dtypes.FLOAT8E8M0]
 INTEGERS = [t for t in dtypes.ONNX_TYPES if t.is_integer]
 
 
-def cast_to_each(device, x, targets, is_constant=False, **attributes):
+def cast_to_each(device, x, targets, is_constant=False, wide=np.float64, **attributes):
+    """Pairs each target with its values, widened again."""
     nodes = [node("Cast", "x", target.name, to=target.code, **attributes) for target in targets]
     feeds, constants = ({}, {"x": x}) if is_constant else ({"x": x}, {})
-    model = model_of(nodes, feeds, constants, " ".join(target.name for target in targets), opset=28)
-    with onnxgpu.Session(model, device=device) as session:
-        return zip(targets, session.run(None, feeds), strict=True)
+    return zip(targets, run_stacked(device, nodes, feeds, wide, constants), strict=True)
 
 
 def assert_equal(got, want):
-    assert got.dtype == want.dtype
-    np.testing.assert_array_equal(got.astype(np.float64), want.astype(np.float64), err_msg=str(want.dtype))
+    np.testing.assert_array_equal(got, want.astype(np.float64), err_msg=str(want.dtype))
 
 
 @pytest.mark.parametrize("saturate", [0, 1])
@@ -49,16 +47,14 @@ def test_every_small_float_widens_exactly(device):
     sources = [t for t in dtypes.ONNX_TYPES if t.is_float and t.bits <= 8]
     feeds = {t.name: (np.arange(256) % (1 << t.bits)).astype(np.uint8).view(t.numpy) for t in sources}
     nodes = [node("Cast", name, f"{name}_wide", to=TensorProto.DOUBLE) for name in feeds]
-    model = model_of(nodes, feeds, outputs=" ".join(f"{name}_wide" for name in feeds), opset=28)
-    with onnxgpu.Session(model, device=device) as session:
-        for got, x in zip(session.run(None, feeds), feeds.values(), strict=True):
-            assert_equal(got, x.astype(np.float64))
+    for got, x in zip(run_stacked(device, nodes, feeds, np.float64), feeds.values(), strict=True):
+        assert_equal(got, x)
 
 
 def test_integers_keep_their_low_bits(device):
     x = ints([0, 1, -1, 7, -9, 200, 2**31, -(2**40) - 3, 2**53 + 1])
-    for target, got in cast_to_each(device, x, INTEGERS):
-        assert got.tolist() == [(value - target.lowest) % (1 << target.bits) + target.lowest for value in x.tolist()]
+    for target, got in cast_to_each(device, x, INTEGERS, wide=np.int64):
+        np.testing.assert_array_equal(got, x.astype(target.numpy).astype(np.int64))
 
 
 def test_floats_become_small_integers_as_in_numpy(device):
@@ -66,6 +62,13 @@ def test_floats_become_small_integers_as_in_numpy(device):
     for target, got in cast_to_each(device, x, [t for t in INTEGERS if t.bits < 8]):
         with np.errstate(invalid="ignore"):
             assert_equal(got, x.astype(target.numpy))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float6_e2m3fn, ml_dtypes.int4])
+def test_small_types_are_stored_as_numpy_holds_them(device, dtype):
+    x = np.arange(-7, 7, 0.25, dtype=np.float32) + 0.125
+    got = run(device, "Cast", x, opset=28, to=dtypes.from_numpy(np.dtype(dtype)).code)
+    assert (got.dtype, got.tobytes()) == (dtype, x.astype(dtype).tobytes())
 
 
 def test_a_double_is_rounded_once(device):

@@ -3,30 +3,31 @@
 import numpy as np
 import pytest
 
-import onnxgpu
-from tests.graphs import check, model_of, node, random
+from onnxgpu.validation.reference import evaluate
+from tests.graphs import assert_same, model_of, node, random
 from tests.ops.lone_node import Fixed, agrees, ints, plans_for_sizes, refuses, run
+from tests.ops.stacked import run_stacked
 
 NAN, INF = np.nan, np.inf
 SPECIAL = np.array([NAN, INF, -INF, 0.0, -0.0, 1e-6, -1e-6, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 11, -11, 200, -200])
 UNARY = "Abs Neg Sign Sqrt Exp Log Erf Floor Ceil Round Reciprocal Sin Cos Atan Asinh Tanh IsNaN IsInf Relu Sigmoid"
 
 
-def side_by_side(names, inputs, feeds, constants=None):
-    nodes = [node(name, inputs, name) for name in names.split()]
-    return model_of(nodes, feeds, constants, outputs=names, opset=28)
+def check_each(device, names, feeds, dtype, constants=None):
+    nodes = [node(name, " ".join(feeds or constants), name) for name in names.split()]
+    wanted = evaluate(model_of(nodes, feeds, constants, names, opset=28), feeds).outputs.values()
+    for got, want in zip(run_stacked(device, nodes, feeds, dtype, constants), wanted, strict=True):
+        assert_same(got, want.astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_functions_of_special_values(device, dtype):
-    feeds = {"x": SPECIAL.astype(dtype)}
-    check(side_by_side(UNARY, "x", feeds), feeds, device)
+    check_each(device, UNARY, {"x": SPECIAL.astype(dtype)}, dtype)
 
 
 @pytest.mark.parametrize("part", range(3))
 def test_folded_constants_agree_with_the_reference(device, part):
-    x = SPECIAL[part::3].astype(np.float32)
-    check(side_by_side(UNARY, "x", {}, {"x": x}), {}, device)
+    check_each(device, UNARY, {}, np.float32, {"x": SPECIAL[part::3].astype(np.float32)})
 
 
 def _sigmoid(x):
@@ -50,8 +51,7 @@ ACTIVATIONS = {
 def test_activations_keep_their_relative_accuracy_in_the_tails(device):
     feeds = {"x": SPECIAL.astype(np.float32)}
     nodes = [node(name, "x", name, **attributes) for name, (attributes, _) in ACTIVATIONS.items()]
-    with onnxgpu.Session(model_of(nodes, feeds, outputs=" ".join(ACTIVATIONS), opset=24), device=device) as session:
-        results = session.run(None, feeds)
+    results = run_stacked(device, nodes, feeds, np.float32)
     for got, (name, (_, definition)) in zip(results, ACTIVATIONS.items(), strict=True):
         with np.errstate(all="ignore"):
             np.testing.assert_allclose(got, definition(SPECIAL).astype(np.float32), rtol=2e-6, atol=1e-37, err_msg=name)
@@ -63,7 +63,7 @@ def test_integers_are_exact_at_the_ends_of_their_range(device, dtype):
     values = np.array([limits.min + 1, limits.max, limits.max - 1, 1, 7, limits.min // 3 + 2], dtype)
     feeds = {"a": values[:, None], "b": values}
     names = "Add Sub Mul Mod Min Max Less GreaterOrEqual Equal BitwiseAnd BitwiseOr BitwiseXor"
-    check(side_by_side(names, "a b", feeds), feeds, device)
+    check_each(device, names, feeds, dtype)
 
 
 def test_integer_division_truncates_and_never_traps(device):

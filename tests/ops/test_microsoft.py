@@ -121,10 +121,12 @@ def test_rotary_embedding(device, positions):
     matches(device, "RotaryEmbedding", random(2, 3, 16), positions, *several(2, 6, 4), interleaved=positions.ndim - 1)
 
 
-@pytest.mark.parametrize(("bits", "zero_points"), [(4, None), (4, codes(np.uint8, 6 * 2)), (8, codes(np.uint8, 6 * 3))])
-def test_weights_of_few_bits(device, bits, zero_points):
+@pytest.mark.parametrize(
+    ("rows", "bits", "zero_points"), [(3, 4, codes(np.uint8, 6 * 2)), (5, 4, None), (1, 8, codes(np.uint8, 6 * 3))]
+)
+def test_weights_of_few_bits(device, rows, bits, zero_points):
     operands = Fixed(codes(np.uint8, 6, 3, 2 * bits)), Fixed(random(6 * 3)), zero_points, None, random(6)
-    matches(device, "MatMulNBits", random(2, 3, 40), *operands, K=40, N=6, bits=bits, block_size=16)
+    matches(device, "MatMulNBits", random(2, rows, 41), *operands, K=41, N=6, bits=bits, block_size=16)
 
 
 def test_integer_products_with_float_results(device):

@@ -50,6 +50,15 @@ def test_attention_is_recognised(operands, attributes):
     assert sum("attention" in launch.kernel for launch in report.launches) == 1, report.remarks
 
 
+@pytest.mark.parametrize(("rows", "kernels"), [(1, ["reduce"]), (64, ["map", "wgmma"])])
+def test_weights_of_four_bits_stay_packed(rows, kernels):
+    packed, scales = random(512, 8, 64, scale=30).astype(np.int8).view(np.uint8), half(512 * 8)
+    attributes = {"domain": "com.microsoft", "K": 1024, "N": 512, "block_size": 128}
+    report = plan("MatMulNBits", half(rows, 1024), Fixed(packed), Fixed(scales), **attributes)
+    assert report.memory.weights < 1.1 * packed.nbytes
+    assert [launch.kernel for launch in report.launches] == kernels
+
+
 @pytest.mark.parametrize("b_zero", [0, 1])
 def test_zero_points_are_corrected_in_the_epilogue(b_zero):
     a, b = random(64, 128, scale=30).astype(np.int8), random(128, 128, scale=30).astype(np.int8)

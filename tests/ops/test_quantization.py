@@ -3,11 +3,11 @@ import numpy as np
 import onnx
 import pytest
 
-import onnxgpu
 from onnxgpu.ops.quantization.packed import FORMATS
 from onnxgpu.validation.reference import evaluate, evaluate_with_onnxruntime
 from tests.graphs import check, model_of, node, random
 from tests.ops.lone_node import Fixed, agrees, either, plans_for_sizes, refuses, run
+from tests.ops.stacked import run_stacked
 
 PAIRS = [(np.uint8, np.int8), (np.uint8, np.uint8), (np.int8, np.int8), (np.int8, np.uint8)]
 ONE = np.float32(1)
@@ -136,9 +136,9 @@ def test_every_packed_format_on_random_bytes(device):
         feeds[name] = codes(rng, np.uint8, 4096 // elements * nbytes)
         nodes.append(node("DequantizePacked", name, f"{name}/y", format=name, shape=[4096]))
     model = model_of(nodes, feeds, outputs=" ".join(f"{name}/y" for name in feeds), opset=29)
-    with onnxgpu.Session(model, device=device) as session:
-        for got, (name, want) in zip(session.run(None, feeds), evaluate(model, feeds).outputs.items(), strict=True):
-            np.testing.assert_array_equal(got, want, err_msg=name)
+    wanted = evaluate(model, feeds).outputs
+    for got, (name, want) in zip(run_stacked(device, nodes, feeds, np.float32, opset=29), wanted.items(), strict=True):
+        np.testing.assert_array_equal(got, want, err_msg=name)
 
 
 BYTES = np.ones((2, 3), np.uint8)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import products, views
-from onnxgpu.ir.build import generate
+from onnxgpu.ir.build import generate, reduce, stored
 from onnxgpu.ir.dtypes import FLOAT32, INT8, UINT8
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.sizes import ceil_div
-from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.sizes import ceil_div, product
+from onnxgpu.ir.tensor import Index, Tensor
+from onnxgpu.ir.traverse import masked
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.convolution import conv
 from onnxgpu.ops.linear_algebra import gemm
@@ -20,6 +21,8 @@ from onnxgpu.ops.microsoft.domain import INTEGER, microsoft_op, refuse
 from onnxgpu.ops.quantization.linear import dynamic_quantize_linear
 from onnxgpu.ops.quantization.products import MatrixProduct
 from onnxgpu.ops.signatures import FLOAT, FLOATS, TypeVariable, require_choice, require_shape
+
+FEW_ROWS = 8  # up to here, reading the weights takes longer than multiplying by them
 
 _LEFT_BYTES, _RIGHT_BYTES = TypeVariable("A", (INT8, UINT8)), TypeVariable("B", (INT8, UINT8))
 
@@ -42,8 +45,8 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Tensor:
-    product = products.matmul(_arranged(a, transA, transBatchA), _arranged(b, transB, transBatchB))
-    return elementwise(lambda x: x * alpha, product)
+    y = products.matmul(_arranged(a, transA, transBatchA), _arranged(b, transB, transBatchB))
+    return elementwise(lambda x: x * alpha, y)
 
 
 @microsoft_op("FusedGemm", FLOAT)
@@ -104,13 +107,13 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    product = MatrixProduct(a, b, a_zero, b_zero)
+    multiplied = MatrixProduct(a, b, a_zero, b_zero)
     y = elementwise(
         lambda total, row, column: (total.cast(FLOAT32) * (row * column)).narrow(b_scale.dtype),
-        product.total,
-        *product.scales(a_scale, b_scale),
+        multiplied.total,
+        *multiplied.scales(a_scale, b_scale),
     )
-    return product.finished(plus_bias(y, bias))
+    return multiplied.finished(plus_bias(y, bias))
 
 
 @microsoft_op("DynamicQuantizeMatMul", FLOAT, _RIGHT_BYTES, FLOAT, _RIGHT_BYTES, FLOAT)
@@ -133,6 +136,24 @@ def _field(rows: Tensor, row: Expr, position: Expr, bits: int) -> Expr:
     return (rows[row, position // per_byte] >> (position % per_byte * bits).cast(UINT8)) & (1 << bits) - 1
 
 
+def _product_by_bytes(a: Tensor, columns: int, weight: Callable[[Expr, Expr], Expr], per_byte: int) -> Tensor:
+    """Each term takes all the fields of one byte, so that the reduction reads the packed rows in whole vectors."""
+    depth = a.shape[-1]
+
+    def term(at: Index, byte: Index) -> Expr:
+        positions = (byte[0] * per_byte + field for field in range(per_byte))
+        terms = [masked(a[(*at[:-1], k)].widen() * weight(at[-1], k).widen(), k < depth) for k in positions]
+        return sum(terms[1:], terms[0])
+
+    return views.narrow(reduce("add", (*a.shape[:-1], columns), [ceil_div(depth, per_byte)], term), a.dtype)
+
+
+def _unpacked_at_each_run(weights: Tensor) -> Tensor:
+    """In scratch memory that the next layer reuses. As a constant, it would be folded and kept."""
+    weights.is_constant = False
+    return stored(weights)
+
+
 @microsoft_op(
     "MatMulNBits", FLOAT, TypeVariable("", (UINT8,)), FLOAT, TypeVariable("", (UINT8, *FLOATS)), INTEGER, FLOAT
 )
@@ -151,7 +172,7 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """Constant weights are unpacked once, so the product runs on tensor cores in the type of its input."""
+    """The weights stay packed in memory, which is the point of them: each run unpacks what it needs."""
     refuse(weight_prepacked=weight_prepacked)
     require_choice("bits", bits, 2, 4, 8)
     if min(K, N, block_size) < 1 or block_size * bits % 8:
@@ -165,12 +186,17 @@ def matmul_n_bits(
     if block_of_row is not None and (block_of_row.rank != 1 or block_of_row.shape[0] < K):
         raise ModelError(f"g_idx must be a vector of at least {K} values, not of shape {list(block_of_row.shape)}")
 
-    def weight(k: Expr, n: Expr) -> Expr:
-        block = k // block_size if block_of_row is None else table_row(block_of_row[k], blocks)
+    if a.rank == 0 or a.shape[-1] != K:
+        raise ModelError(f"its input of shape {list(a.shape)} does not have rows of K = {K} values")
+
+    def weight(n: Expr, k: Expr) -> Expr:
+        block = k // block_size if block_of_row is None else table_row(block_of_row.load((k,), k < K), blocks)
         zero: Expr | int = 1 << bits - 1
         if zero_points is not None:
             stored = _field(zero_points, n, block, bits) if zero_points.dtype is UINT8 else zero_points[n, block]
             zero = stored.cast(FLOAT32)
         return ((_field(packed, n, k, bits).cast(FLOAT32) - zero) * scales[n, block].cast(FLOAT32)).narrow(a.dtype)
 
-    return plus_bias(products.matmul(a, generate((K, N), weight)), bias)
+    if product(a.shape[:-1]) <= FEW_ROWS:
+        return plus_bias(_product_by_bytes(a, N, weight, 8 // bits), bias)
+    return plus_bias(products.matmul(a, views.transpose(_unpacked_at_each_run(generate((N, K), weight)), (1, 0))), bias)

@@ -135,7 +135,7 @@ def _codebook(name: str) -> NDArray[np.float32]:
     except (ImportError, AttributeError, KeyError):
         raise UnsupportedError(f"the installed onnx package lacks the codebook {name}; install onnx 1.24") from None
     codes = np.frombuffer(bytes.fromhex(text), np.uint8)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
-    return np.array(levels, np.float32).take(codes).reshape(-1, width)
+    return np.asarray(np.take(levels, codes).reshape(-1, width), np.float32)
 
 
 def _entry(name: str, row: Expr, j: Expr) -> Expr:

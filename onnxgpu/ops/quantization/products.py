@@ -164,6 +164,20 @@ def _window_sums(x: Tensor, weights: Tensor, window: Window, groups: int, result
     return build.generate(result.shape, lambda *at: sums[views.replaced(at, 1, at[1] // (weights.shape[0] // groups))])
 
 
+def integer_conv(
+    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, window: Window, group: int
+) -> Tensor:
+    x_zero = _shifting(x_zero, lambda zero: _single(zero, "the input's zero point"))
+    w_zero = _shifting(w_zero, lambda zero: spread(zero, "the weights' zero point", weights, 0))
+    (x, x_zero), (weights, w_zero) = _of_one_type((x, x_zero), (weights, w_zero))
+    total = products.conv(x, weights, window, group, INT32)
+    if x_zero is not None:
+        total = _corrected(total, x_zero, _weights_inside(_centred(weights, w_zero), x, window, total))
+    if w_zero is not None:
+        total = _corrected(total, _per_filter(w_zero, total), _window_sums(x, weights, window, group, total))
+    return total
+
+
 @typed_op("ConvInteger")
 def conv_integer(
     x: Tensor,
@@ -182,15 +196,7 @@ def conv_integer(
     if kernel_shape and list(kernel_shape) != kernel:
         raise ModelError(f"kernel_shape {list(kernel_shape)} does not match weights of shape {list(weights.shape)}")
     window = window_for(x, kernel, strides, dilations, pads, auto_pad)
-    x_zero = _shifting(x_zero, lambda zero: _single(zero, "the input's zero point"))
-    w_zero = _shifting(w_zero, lambda zero: spread(zero, "the weights' zero point", weights, 0))
-    (x, x_zero), (weights, w_zero) = _of_one_type((x, x_zero), (weights, w_zero))
-    total = products.conv(x, weights, window, group, INT32)
-    if x_zero is not None:
-        total = _corrected(total, x_zero, _weights_inside(_centred(weights, w_zero), x, window, total))
-    if w_zero is not None:
-        total = _corrected(total, _per_filter(w_zero, total), _window_sums(x, weights, window, group, total))
-    return total
+    return integer_conv(x, weights, x_zero, w_zero, window, group)
 
 
 @typed_op("QLinearConv")
