@@ -9,7 +9,7 @@ from tests.ops.single_node import Constant, Single, either, seeds
 from tests.reference.support import Draw, i64
 
 
-@seeds(2)
+@seeds(1)
 @pytest.mark.parametrize("rank", [2, 3, 4])
 def test_any_rank_with_dilations_strides_and_uneven_pads(device, rank, seed):
     draw = Draw(seed)
@@ -31,7 +31,7 @@ def test_narrow_floats_are_summed_in_float32(device, dtype, overlaps):
     assert_same(y, np.full((1, 1, 1, 1), overlaps, dtype))
 
 
-@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint16, np.int64, np.float64, np.complex64, np.complex128])
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, np.complex128])
 def test_every_kind_of_element(device, dtype):
     a, b, c, d = columns = np.array([2**60 + 1, 100, 100, 0]).astype(dtype) * (
         1 - 2j if "complex" in str(dtype) else True

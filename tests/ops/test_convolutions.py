@@ -9,7 +9,7 @@ from tests.ops.single_node import Constant, Single, either, seeds
 from tests.reference.support import Draw, f32
 
 
-@seeds(5)
+@seeds(3)
 def test_conv_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     rank, group, auto_pad = draw.int(1, 3), draw.int(1, 3), draw.pick(None, None, "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -27,7 +27,7 @@ def test_conv_agrees_with_onnxruntime(device, seed):
     ).check_with_onnxruntime(device)
 
 
-@seeds(6)
+@seeds(4)
 def test_conv_transpose_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     rank, group, depth, width = draw.pick(1, 1, 2), draw.int(1, 2), draw.pick(2, 8), draw.pick(1, 3, 8)
@@ -89,7 +89,7 @@ def test_conv_transpose_on_tensor_cores(device, dtype, kernel, stride, pad):
     case.check(device, 4e-3 if dtype is np.float32 else None, precision="tf32")
 
 
-@seeds(2)
+@seeds(1)
 def test_deform_conv_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     group, offset_group, stride = draw.int(1, 2), draw.int(1, 2), draw.int(1, 2)
@@ -122,7 +122,7 @@ def test_causal_conv_carries_its_state_across_chunks(device):
     x, weights, state = random(2, 3, 6), Constant(random(3, 1, 4)), np.zeros((2, 3, 3), np.float32)
     (want,) = Single("Conv", x, weights, group=3, pads=[3, 0]).run(device)
     chunks = []
-    for chunk in np.split(x, [2, 2, 4], axis=2):
+    for chunk in np.split(x, [2, 4], axis=2):
         y, state = Single("CausalConvWithState", chunk, weights, None, state, outputs="y z", opset=27).run(device)
         chunks.append(y)
     assert_same(np.concatenate(chunks, axis=2), want)

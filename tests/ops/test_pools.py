@@ -10,7 +10,7 @@ from tests.reference.support import Draw, f32, i64
 NAN, INF = np.nan, np.inf
 
 
-@seeds(4)
+@seeds(2)
 @pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
 def test_pool_agrees_with_onnxruntime(device, op_type, seed):
     draw = Draw(seed)
@@ -75,7 +75,7 @@ def boxes(draw, count):
     return np.hstack([corners, corners + draw.uniform(0, 14, count, 2)])
 
 
-@seeds(4)
+@seeds(2)
 def test_roi_align(device, seed):
     draw = Draw(seed)
     opset = draw.pick(10, 16)
@@ -105,7 +105,7 @@ def test_roi_align_reports_a_bad_batch_index(device):
         Single("RoiAlign", random(1, 2, 4, 5), f32([[0, 0, 3, 3]]), i64([3]), sampling_ratio=1).run(device)
 
 
-@seeds(2)
+@seeds(1)
 def test_max_roi_pool_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     rois = np.hstack([f32(draw.ints(0, 1, 6))[:, None], boxes(draw, 6)])

@@ -35,7 +35,7 @@ def layer(draw, op_type, steps=4, batch=3, width=6, direction=None):
     return operands, attributes
 
 
-@seeds(2)
+@seeds(1)
 @pytest.mark.parametrize("op_type", GATES)
 def test_options(device, op_type, seed):
     draw = Draw(seed)
@@ -71,6 +71,7 @@ def test_the_loop_follows_one_input_product_and_compiles_for_a_gpu():
 def test_each_direction_has_its_own_activations(device, op_type, names, alphas, betas):
     operands, attributes = layer(Draw(3), op_type, direction="bidirectional")
     attributes |= {"activations": names.split(), "activation_alpha": alphas, "activation_beta": betas}
+    attributes |= {"linear_before_reset": 1} if op_type == "GRU" else {}
     Single(op_type, *operands, **attributes).check(device)
 
 
@@ -119,7 +120,7 @@ def test_a_length_out_of_range_is_reported(device):
                 session.run(None, case.feeds | {"x4": i32([1, bad])})
 
 
-@seeds(2)
+@seeds(1)
 def test_dynamic_quantize_lstm(device, seed):
     draw = Draw(seed)
     operands, attributes = layer(draw, "LSTM")

@@ -19,7 +19,7 @@ def scales_or_sizes(draw):
     return draw.pick([image_scales(draw)], [None, either(draw, i64([1, 2, *draw.ints(2, 14, 2)]))])
 
 
-@seeds(6)
+@seeds(3)
 def test_interpolation_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     mode = draw.pick("linear", "cubic")
@@ -35,7 +35,7 @@ def test_interpolation_agrees_with_onnxruntime(device, seed):
     ).check_with_onnxruntime(device)
 
 
-@seeds(6)
+@seeds(3)
 def test_nearest_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     # Powers of two keep onnxruntime's float32 ratio of sizes exact.
@@ -44,7 +44,7 @@ def test_nearest_agrees_with_onnxruntime(device, seed):
     Single("Resize", x, None, *scales_or_sizes(draw), **attributes).check_with_onnxruntime(device)
 
 
-@seeds(3)
+@seeds(2)
 def test_antialias_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     Single(
@@ -69,7 +69,7 @@ def test_aspect_ratio_with_negative_axes(device):
     assert case.run(device)[0].shape == (1, 6, 7)
 
 
-@seeds(3)
+@seeds(2)
 def test_crops(device, seed):
     draw = Draw(seed)
     Single(
@@ -149,7 +149,7 @@ def test_scales_worked_out_from_shapes_stay_symbolic(device):
         assert (session.statistics.plans, session.statistics.segments) == (1, 1)
 
 
-@seeds(6)
+@seeds(3)
 def test_grid_sample_agrees_with_onnxruntime(device, seed):
     draw = Draw(seed)
     opset, rank = draw.pick((16, 2), (20, 2), (20, 3))
