@@ -93,12 +93,12 @@ struct Softmax {  // of one row, so far. The total is this thread's share.
 DEVICE int register_of(int own_row, int i) { return i / 2 * 4 + own_row % 2 * 2 + i % 2; }
 
 // The first part takes over the others' results, through the memory that held the keys.
-DEVICE void merge_parts(Outputs& outputs, Softmax (&rows)[OWN_ROWS], SharedAddress memory, int part) {
+DEVICE void merge_parts(Outputs& outputs, Softmax (&rows)[OWN_ROWS], SharedAddress memory, int part, Index keys) {
   constexpr int PER_ROW = 2 + WIDTH / 4, TEAM = 32 * WARPS;
   auto slot = [&](int from, int r, int i) { return memory + ((((from - 1) * OWN_ROWS + r) * PER_ROW + i) * TEAM + threadIdx.x % TEAM) * 4; };
   __syncthreads();
 #pragma unroll
-  for (int r = 0; r < OWN_ROWS && part > 0; ++r) {
+  for (int r = 0; r < OWN_ROWS && part > 0 && part * KEYS < keys; ++r) {
     store_word(slot(part, r, 0), bit_cast<uint32>(rows[r].largest)), store_word(slot(part, r, 1), bit_cast<uint32>(rows[r].total));
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; ++i) store_word(slot(part, r, 2 + i), bit_cast<uint32>(outputs[r / 2][register_of(r, i)]));
@@ -106,7 +106,7 @@ DEVICE void merge_parts(Outputs& outputs, Softmax (&rows)[OWN_ROWS], SharedAddre
   __syncthreads();
   if (part > 0) return;
 #pragma unroll 1
-  for (int from = 1; from < PARTS; ++from)
+  for (int from = 1; from < PARTS && from * KEYS < keys; ++from)
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
       auto theirs = [&](int i) { return bit_cast<float>(load_word(slot(from, r, i))); };
@@ -195,7 +195,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     }
     multiply_values<Element>(outputs, scores, tiles + KEY_BYTES + part * KEYS * VALUE_PITCH, count);
   }
-  if constexpr (PARTS > 1) merge_parts(outputs, rows, queries, part);
+  if constexpr (PARTS > 1) merge_parts(outputs, rows, queries, part, s.keys());
   if (!has_rows || part > 0) return;
 
 #pragma unroll

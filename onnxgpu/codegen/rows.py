@@ -76,6 +76,11 @@ def define_total(text: Block, name: str, how: Combiner, width: int) -> None:
             function.line(f"for (int i = 0; i < {width}; ++i) add(i, {', '.join(f'other.{x}[i]' for x in fields)}, p);")
 
 
+def _is_weight(x: Expr) -> bool:
+    """Whether it may be read before the kernels ahead have ended."""
+    return x.op == "read" and x.attr.buffer.kind == "constant" and not any(arg.reads for arg in x.args)
+
+
 class _RowKernel:
     def __init__(self, context: Context, rows: Index, columns: Index, main: Expr | None) -> None:
         self.context, self.writer = context, KernelWriter(context)
@@ -129,7 +134,7 @@ class _RowKernel:
                 block.line(f"{name}[step] = {self.lanes.fetch(block, read)};")
         self.cached.update(names)
 
-    def begin(self, body: Block, passes: Sequence[Sequence[Expr]]) -> None:
+    def begin(self, body: Block, passes: Sequence[Sequence[Expr]], row_values: Sequence[Expr]) -> None:
         shape, rows = self.shape, body.value(self.row.extent)
         own_row, part = ("/", "%") if shape.parts_are_adjacent else ("%", "/")
         divisor = shape.parts if shape.parts_are_adjacent else shape.rows_per_block
@@ -141,23 +146,26 @@ class _RowKernel:
         body.line(f"const int part = {f'threadIdx.x {part} {divisor}' if shape.parts > 1 else 0};")
         body.line(f"const bool is_live = own_row < {rows};")
         body.line("const Index row = is_live ? own_row : 0;  // spare threads still meet the others at barriers")
-        reads = self.lanes.fetchable(value for values in passes for value in values)
-        reads = [read for read in reads if self.column in read.variables]
+        values = [value for values in passes for value in values]
+        reads = [read for read in self.lanes.fetchable(values) if self.column in read.variables]
+        if len(passes) == 1:  # nothing is read twice, but weights of its own are still worth a thread's fetching early
+            reads = [x for x in reads if _is_weight(x) and self.along_columns and self.row in x.variables]
         if (
             self.steps is None
             or self.steps > UNROLLED_STEPS
-            or len(passes) == 1
             or self.steps * sum(map(self.lanes.packed_bytes, reads)) > CACHE_BYTES
         ):
             reads = []
-        early = [x for x in reads if x.attr.buffer.kind == "constant" and not any(arg.reads for arg in x.args)]
+        early = list(filter(_is_weight, reads))
+        per_row = [x for x in walk((*values, *row_values), touches_memory) if x.variables <= {self.row}]
         self.cache(body, early)
+        for x in filter(_is_weight, per_row):
+            body.value(x)
         body.line("wait_for_inputs();")
         is_spare = "!is_live" if shape.parts == 1 else f"Index(blockIdx.x) * {shape.rows_per_block} >= {rows}"
         body.line(f"if ({is_spare}) return;")
-        for x in walk((value for values in passes for value in values), touches_memory):
-            if x.variables <= {self.row}:  # such as an embedding's checked index: once a row, not once an element
-                body.value(x)
+        for x in per_row:  # such as an embedding's checked index: once a row, not once an element
+            body.value(x)
         self.cache(body, [read for read in reads if read not in early])
 
     def reduce(self, body: Block, number: int, values: Sequence[Expr], results: Sequence[Expr]) -> None:
@@ -181,14 +189,15 @@ def emit(
 ) -> Launch:
     kernel = _RowKernel(context, rows, columns, context.main_read(reductions[0].values))
     writer, shape, place = kernel.writer, kernel.shape, kernel.place
-    element_stores = [store.placed(place) for store in element_stores]
+    row_stores, element_stores = ([store.placed(place) for store in stores] for stores in (row_stores, element_stores))
     passes = [place.all(reduction.values) for reduction in reductions]
     if shape.parts > 1:
         writer.text.line('#include "collective.cuh"')
     for number, reduction in enumerate(reductions):
         define_total(writer.text, f"Total{number}", reduction.combiner, kernel.width)
     with writer.text.nested(f"KERNEL({shape.threads}, 1)") as body:
-        kernel.begin(body, passes + [tuple(store.value for store in element_stores)] * bool(element_stores))
+        last_pass = [tuple(store.value for store in element_stores)] if element_stores else []
+        kernel.begin(body, passes + last_pass, [store.value for store in row_stores])
         for number, reduction in enumerate(reductions):
             kernel.reduce(body, number, passes[number], reduction.results)
         body.line("if (!is_live) return;")
@@ -198,7 +207,7 @@ def emit(
         if row_stores:
             with body.nested("if (part == 0)") as block:
                 lanes = Lanes(1) if kernel.along_columns else kernel.lanes
-                lanes.store(block, [store.placed(place) for store in row_stores])
+                lanes.store(block, row_stores)
     blocks = blocks_for(kernel.row.extent, shape.rows_per_block)
     detail = f"{kernel.detail}, {len(reductions)} reduction(s), {shape.parts} thread(s) a row"
     products = sum(map(_is_dot_product, reductions))

@@ -11,12 +11,13 @@ from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.products import expand_conv, expand_matmul, matmul
-from onnxgpu.ir.sizes import Dim, product, round_up, unflatten
+from onnxgpu.ir.sizes import Dim, Shape, product, round_up, unflatten
 from onnxgpu.ir.tensor import Conv, Layout, MatMul, Tensor, Window
 from onnxgpu.ir.views import move_axis, narrow, padded_load, reshape
 from onnxgpu.plan.options import Options
 
 FEW = 8  # with fewer columns or less depth, a tile would be mostly padding, and a reduction is quicker
+MOST_VECTORS = 1  # with so few rows, a reduction that holds its weights before its input is ready is quickest
 WIDE = 64  # columns, from which writing unaligned rows takes much of a product's time
 MOST_ROWS = 2**31 - 1024  # tensor maps take 32-bit coordinates
 
@@ -75,6 +76,17 @@ def _packed(
     return stored(_as_element(generate(shape, value), element), Layout()), row_bytes, packing
 
 
+def _unpacked(packed: Tensor, packing: Packing, shape: Shape) -> Tensor:
+    """A matrix as a view of its packed form, so that plans for one row and for many share their weights."""
+    lanes, depth = max(packing.lanes, 2), packed.shape[-1]
+
+    def element(k: Expr, column: Expr) -> Expr:
+        thread, pair, half = unflatten(column % (4 * lanes), (4, lanes // 2, 2))
+        return packed[k // depth, column - column % (4 * lanes) + pair * 8 + thread * 2 + half, k % depth]
+
+    return generate(shape, element)
+
+
 def _tier(result: Tensor, element: DType, obstacle: str | None, options: Options, remarks: list[str]) -> str:
     """`obstacle` is what would keep a tensor map from describing the operands."""
     if options.tier == "wgmma" and element.is_float and obstacle:
@@ -98,6 +110,8 @@ def for_matmul(primitive: MatMul, options: Options, remarks: list[str]) -> Tenso
     packed, row_bytes, packing = _packed(
         lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, int(columns), int(depth), element, result.dtype
     )
+    if element.is_float and rows <= MOST_VECTORS:
+        return expand_matmul(result, a, _unpacked(packed, packing, b.shape))
     return Tensor(result.shape, result.dtype, Product((a, packed), None, 1, tier, element, row_bytes, packing))
 
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from onnxgpu.ir.compiled import values_of
+from onnxgpu.ir.compiled import all_hold, values_of
 from onnxgpu.ir.dtypes import INDEX
 from onnxgpu.ir.expr import Expr, Number
 from onnxgpu.ir.traverse import Evaluator, Values, walk
@@ -56,6 +56,18 @@ def _spare_blocks(kernel: Kernel) -> int:
     return 128 if kernel.shared_bytes else 1024
 
 
+def _admitted(segment: Segment, values: Values, name: str, top: int) -> int:
+    """The top, halved until the guards that bound this symbol admit it: beyond them, another segment runs."""
+    bounds = tuple(x for x in segment.guards if _is_upper_bound(x, name))
+    while top > values[name] and not all_hold(bounds)({**values, name: top}):
+        top //= 2
+    return max(top, int(values[name]))
+
+
+def _is_upper_bound(guard: Expr, name: str) -> bool:
+    return guard.op == "nonnegative" and {x.attr for x in walk((guard,)) if x.op == "symbol"} == {name}
+
+
 def capacity_for(segment: Segment, values: Values) -> Capacity:
     launches = [each for launch in segment.launches for each in (launch, *launch.variants)]
     blocks = {launch.blocks: None for launch in launches}
@@ -66,11 +78,13 @@ def capacity_for(segment: Segment, values: Values) -> Capacity:
     symbols = (x for x in walk(exact, lambda x: x.symbolic) if x.op == "symbol" and x.dtype is INDEX)
     current = {x.attr: int(values[x.attr]) for x in symbols if values[x.attr] > 0}
     for top_of, bottom_of, growth in _ROUNDINGS if current else ():
-        tops = {name: top_of(value) for name, value in current.items()}
+        tops = {name: _admitted(segment, values, name, top_of(value)) for name, value in current.items()}
         at_top = Evaluator({**values, **tops})
         limits = {x: max(value, at_top.integer(x)) for x, value in exact.items()}
         if all(limits[x] <= max(2 * exact[x], _SPARE_BYTES) for x in nbytes) and all(
             limits[x.blocks] <= max(growth * exact[x.blocks], _spare_blocks(x.kernel)) for x in launches
         ):
-            return Capacity(limits, {name: range(bottom_of(top) + 1, top + 1) for name, top in tops.items()})
+            return Capacity(
+                limits, {name: range(min(bottom_of(top) + 1, current[name]), top + 1) for name, top in tops.items()}
+            )
     return Capacity(exact, {name: range(value // 2 + 1, value + 1) for name, value in current.items()})
