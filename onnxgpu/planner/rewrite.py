@@ -15,6 +15,7 @@ from onnxgpu.planner import tiers
 from onnxgpu.planner.attention import fuse_attention
 from onnxgpu.planner.cone import Cone
 from onnxgpu.planner.projections import merge_projections
+from onnxgpu.planner.quantized import use_integer_products
 
 LONG_REDUCTION = 1 << 16
 REDUCTION_CHUNK = 8192
@@ -23,6 +24,7 @@ SCAN_CHUNK = 2048
 
 def rewrite(cone: Cone, options: Options, assumptions: Assumptions, remarks: list[str]) -> None:
     if options.allows("fusion") and options.tier != "portable":
+        use_integer_products(cone, remarks)
         fuse_attention(cone, options, remarks)
         merge_projections(cone)
     done: set[Primitive] = set()
