@@ -20,7 +20,7 @@ from onnxgpu.plan.data import Im2col, Launch, TensorMap
 
 # A map of type tf32 rounds to nearest as it copies; wgmma alone would truncate.
 _ELEMENTS = {FLOAT16: ("float16", "f16"), BFLOAT16: ("bfloat16", "bf16"), FLOAT32: ("tf32", "tf32")}
-TUNED_TILES = 10
+TUNED_TILES = 8
 _MOST_BATCH_AXES = 3
 _STRIPED_WEIGHT_BYTES = 8 << 20
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
