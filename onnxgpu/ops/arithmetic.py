@@ -115,6 +115,12 @@ def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     return elementwise(_folded(f"shift_{direction.lower()}"), x, amount)
 
 
+def _snapped(x: Expr) -> Expr:
+    """A GPU's pow may be 2 ulp short of a whole result, which truncation would turn into the integer below."""
+    nearest = scalar.apply("rint", x)
+    return scalar.where(abs(x - nearest) <= abs(nearest) * 2.0**-50, nearest, x)
+
+
 def power(base: Expr, exponent: Expr) -> Expr:
     if exponent.is_const and exponent.attr in (1, 2, 3):
         return _folded("mul")(*[base] * int(exponent.attr))
@@ -129,7 +135,7 @@ def power(base: Expr, exponent: Expr) -> Expr:
         return exact
     real = exponent.cast(FLOAT64)
     is_whole = exponent.cast(INT64).cast(FLOAT64).eq(real)
-    return scalar.where(is_whole, exact, scalar.apply("pow", base.cast(FLOAT64), real).cast(base.dtype))
+    return scalar.where(is_whole, exact, _snapped(scalar.apply("pow", base.cast(FLOAT64), real)).cast(base.dtype))
 
 
 @typed_op("Pow")
