@@ -17,6 +17,8 @@ from onnxgpu.feeds.check import format_shape
 from onnxgpu.loader import load
 from onnxgpu.profiling.bench import time_calls
 
+MOST_ITEMS_SHOWN = 8  # of a sequence
+
 
 @click.command(
     epilog="""\b
@@ -77,11 +79,14 @@ def run(
         print_json(report | {"outputs": [dataclasses.asdict(summary) for summary in summaries]})
     else:
         print_setting(report)
-        _print_outputs(summaries)
+        _print_outputs(outputs, summaries)
         _print_work(report, output)
 
 
-def _print_outputs(summaries: list[Summary]) -> None:
+def _print_outputs(outputs: dict[str, Any], summaries: list[Summary]) -> None:
+    lengths = {name: len(x) for name, x in outputs.items() if isinstance(x, list) and len(x) > MOST_ITEMS_SHOWN}
+    left_out = {f"{name}[{i}]" for name, length in lengths.items() for i in range(MOST_ITEMS_SHOWN, length)}
+    summaries = [summary for summary in summaries if summary.name not in left_out]
     rows = [
         (
             summary.name,
@@ -92,7 +97,7 @@ def _print_outputs(summaries: list[Summary]) -> None:
         for summary in summaries
     ]
     print_table(("Output", "Type", "Shape", "Min", "Max", "Mean"), rows, numeric_from=3)
-    remarks = []
+    remarks = [f"{name} has {length:,} items; --json lists them all" for name, length in lengths.items()]
     for summary in summaries:
         if 0 < math.prod(summary.shape) == len(summary.first_values):
             remarks.append(f"{summary.name} = {' '.join(map(text.number, summary.first_values))}")

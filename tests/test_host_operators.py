@@ -98,6 +98,22 @@ ONE_NODE = {
         ml("SVMRegressor", kernel_type="LINEAR", coefficients=[1.0, 2, 3], rho=[1.0], kernel_params=[0.1, 0, 3]),
         random(2, 3),
     ),
+    "svm probabilities": (
+        ml(
+            "SVMClassifier",
+            outputs="y p",
+            classlabels_strings=["a", "b", "c"],
+            kernel_type="RBF",
+            kernel_params=[0.3, 0, 3],
+            vectors_per_class=[1, 2, 1],
+            support_vectors=random(12).tolist(),
+            coefficients=random(8).tolist(),
+            rho=[0.1, -0.2, 0.05],
+            prob_a=[-2.0, -3, -1],
+            prob_b=[0.1, 0, -0.3],
+        ),
+        random(6, 3),
+    ),
     "tree regressor": (
         ml(
             "TreeEnsembleRegressor",
@@ -214,3 +230,11 @@ def test_run_lists_the_nodes_that_ran_in_python(device, tmp_path):
     )
     report = json.loads(CliRunner().invoke(run, [path, "--device", device, "--json"]).stdout)
     assert report["host_nodes"][0] == {"name": "zip", "op_type": "ZipMap"}
+
+
+def test_run_shows_only_the_start_of_a_long_sequence(device, tmp_path):
+    onnx.save(
+        model([node("SplitToSequence", "x", "y")], {"x": tensor(shape=[30])}), path := str(tmp_path / "model.onnx")
+    )
+    text = CliRunner().invoke(run, [path, "--device", device], catch_exceptions=False).stdout
+    assert ("y[7]" in text, "y[8]" in text, "y has 30 items" in text) == (True, False, True)

@@ -30,12 +30,12 @@ def _schema(op_type: str, opset: int, domain: str) -> OpSchema:
     return _schema(op_type, schema.since_version - 1, domain) if schema.deprecated else schema
 
 
-def _evaluator(node: Node, schema: OpSchema) -> Any:
+def _evaluator(node: Node, attributes: Mapping[str, Any], schema: OpSchema) -> Any:
     from onnx.reference import ReferenceEvaluator  # slow to import, and few models need it
 
     inputs, outputs = [f"x{i}" for i in range(len(node.inputs))], [f"y{i}" for i in range(len(node.outputs))]
     proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
-    for name, value in node.attributes.items():
+    for name, value in attributes.items():
         if name not in schema.attributes:
             raise UnsupportedError(f"the attribute {name!r} is not supported")
         kind = getattr(AttributeProto, cast(Any, schema.attributes[name].type).name)
@@ -47,15 +47,59 @@ def _evaluator(node: Node, schema: OpSchema) -> Any:
 
 
 def by_reference(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    if node.op_type == "SVMClassifier":
+        return _svm_classifier(node, inputs)
+    return _evaluate(node, node.attributes, inputs)
+
+
+def _evaluate(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
     schema = _schema(node.op_type, node.opset, node.domain)
     if node not in _evaluators:
-        _evaluators[node] = _evaluator(node, schema)
+        _evaluators[node] = _evaluator(node, attributes, schema)
     # onnx.reference computes in the type of the input, even where the result is defined to be float32.
     are_floats = [formal.type_str == "tensor(float)" for formal in schema.outputs]
     if any(are_floats) and node.op_type != "OneHotEncoder":
         inputs = [x.astype(np.float32) if x.dtype.kind == "i" else x for x in inputs]
     results = _evaluators[node].run(None, {f"x{i}": x for i, x in enumerate(inputs)})
     return tuple(x.astype(np.float32) if is_float else x for x, is_float in zip(results, are_floats, strict=False))
+
+
+def _svm_classifier(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """onnx.reference fails on labels that are strings, and gets the probabilities of more than two classes wrong."""
+    attributes = dict(node.attributes)
+    if strings := attributes.pop("classlabels_strings", None):
+        attributes["classlabels_ints"] = list(range(len(strings)))
+    count = len(attributes.get("classlabels_ints", ()))
+    sigmoids = (attributes.pop("prob_a"), attributes.pop("prob_b")) if count > 2 and "prob_a" in attributes else None
+    if sigmoids and attributes.get("post_transform", "NONE") != "NONE":
+        raise UnsupportedError("a post_transform of the probabilities of more than two classes is not supported")
+    labels, scores = _evaluate(node, attributes, inputs)
+    if sigmoids:
+        scores = _coupled(1 / (1 + np.exp(scores * np.array(sigmoids[0]) + sigmoids[1])), count)
+    return np.array(strings, object)[labels] if strings else labels, scores
+
+
+def _coupled(wins: Array, count: int) -> Array:
+    """Each class's probability from those of each pair, by Wu, Lin and Weng's second method, as in LIBSVM."""
+    first, second = np.triu_indices(count, 1)
+    beats = np.zeros((len(wins), count, count))
+    beats[:, first, second] = np.clip(wins, 1e-7, 1 - 1e-7)
+    beats[:, second, first] = 1 - beats[:, first, second]
+    form = np.eye(count) * (beats**2).sum(1)[:, None] - beats * beats.swapaxes(1, 2)
+    p = np.full((len(wins), count), 1 / count)
+
+    def residuals() -> Array:
+        pulls: Array = np.einsum("nij,nj->ni", form, p)
+        return np.asarray((p * pulls).sum(1, keepdims=True) - pulls)
+
+    for _ in range(max(100, count)):
+        is_moving = np.abs(residuals()).max(1) >= 0.005 / count
+        if not is_moving.any():
+            break
+        for k in range(count):
+            p[:, k] += is_moving * residuals()[:, k] / form[:, k, k]
+            p /= p.sum(1, keepdims=True)
+    return p.astype(np.float32)
 
 
 def zip_map(
