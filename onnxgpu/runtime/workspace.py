@@ -64,7 +64,7 @@ class Workspace:
         if memory is not None:
             self.forget(slot)
             del memory
-            nbytes = nbytes if limit is not None else nbytes + min(max(nbytes, 1 << 16), 1 << 28)
+            nbytes = nbytes if limit is not None else nbytes + min(max(nbytes, 1 << 20), 1 << 28)
         needed = self.runtime.constants.nbytes + sum(x.nbytes for x in self.slots.values()) + nbytes
         if limit is not None and needed > limit:
             raise OutOfMemoryError(
