@@ -28,6 +28,8 @@ def conform_value(info: ValueInfo, value: Any, notify: Notify) -> Any:
     """`value` is an array, a list of them for a sequence, or None for an empty optional."""
     if value is None and is_optional(info):
         return None
+    if "map(" in info.type:
+        return value  # the session checks it
     if is_sequence(info):
         if not isinstance(value, list | tuple):
             raise InputError(f"input {info.name!r} is a {info.type}; give a list, or a SequenceProto in a .pb file")

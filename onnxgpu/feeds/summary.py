@@ -47,9 +47,29 @@ def summarize(name: str, array: NDArray[Any]) -> Summary:
 
 
 def named_tensors(values: Mapping[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
-    """A sequence's items become NAME[0], NAME[1] and so on. An empty optional yields nothing."""
+    """A sequence's items become NAME[0], NAME[1] and so on. An empty optional yields nothing.
+
+    A map becomes NAME.keys and NAME.values. So does a classifier's sequence of maps, with a row of values for each.
+    """
     for name, value in values.items():
-        if isinstance(value, list | tuple):
+        if isinstance(value, Mapping):
+            yield f"{name}.keys", np.array(sorted(value))
+            yield f"{name}.values", _map_values([value[key] for key in sorted(value)])
+        elif _are_like_maps(value):
+            yield f"{name}.keys", np.array(sorted(value[0]))
+            yield f"{name}.values", _map_values([[row[key] for key in sorted(row)] for row in value])
+        elif isinstance(value, list | tuple):
             yield from named_tensors({f"{name}[{index}]": item for index, item in enumerate(value)})
         elif value is not None:
             yield name, np.asarray(value)
+
+
+def _are_like_maps(value: Any) -> bool:
+    rows = value if isinstance(value, list) else []
+    return bool(rows) and all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows)
+
+
+def _map_values(values: list[Any]) -> NDArray[Any]:
+    """Maps hold float32 values, which runtimes hand over as Python's floats."""
+    array = np.array(values)
+    return array.astype(np.float32) if array.dtype == np.float64 else array

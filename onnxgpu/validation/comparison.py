@@ -103,7 +103,7 @@ def _compare_numbers(result: Comparison, got: Array, wanted: Array) -> Compariso
         max_absolute_error=float(errors.max(initial=0)),
         max_relative_error=float((errors / magnitudes).max(initial=0, where=magnitudes > 0)),
         relative_l2_error=error_norm / their_norm if their_norm else math.inf if error_norm else 0.0,
-        cosine=float(np.vdot(ours / our_norm, theirs / their_norm).real) if our_norm and their_norm else None,
+        cosine=_cosine(ours / our_norm, theirs / their_norm) if our_norm and their_norm else None,
     )
     if is_continuous(wanted) and not is_odd.any():
         typical = typical_magnitude(wanted)
@@ -136,6 +136,10 @@ def _incomparable(got: Array, wanted: Array) -> str | None:
 def _plain(array: Array, index: tuple[int, ...]) -> Any:
     value = array.item(index)
     return [value.real, value.imag] if isinstance(value, complex) else value
+
+
+def _cosine(unit: Array, other_unit: Array) -> float:
+    return float(np.clip(np.vdot(unit, other_unit).real, -1, 1))
 
 
 def _norm(values: Array) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxgpu.ir import dtypes
 from onnxgpu.loader import Graph, Node, ValueInfo
 from onnxgpu.validation.kinds import with_inner_nodes
 
@@ -67,6 +68,11 @@ def value_info_proto(info: ValueInfo) -> onnx.ValueInfoProto:
         return onnx.ValueInfoProto(name=info.name)
     declared = helper.make_tensor_type_proto(info.dtype.code, info.shape)
     for wrapper in reversed(info.type.split("(")[:-2]):
-        wrap = helper.make_sequence_type_proto if wrapper == "seq" else helper.make_optional_type_proto
-        declared = wrap(declared)
+        if wrapper == "map":
+            key = dtypes.from_name(info.type.rpartition("map(")[2].partition(",")[0])
+            declared = helper.make_map_type_proto(key.code, declared)
+        elif wrapper.endswith("seq"):
+            declared = helper.make_sequence_type_proto(declared)
+        else:
+            declared = helper.make_optional_type_proto(declared)
     return helper.make_value_info(info.name, declared)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxgpu.feeds import named_tensors
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
 from onnxgpu.validation.kinds import reads, writes
@@ -64,13 +65,15 @@ def excerpt(
 
 
 def declaration(name: str, value: Any) -> ValueInfo:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic):
         dtype = dtypes.from_numpy(value.dtype)
         return ValueInfo(name, dtype, value.shape, f"tensor({dtype.name})")
-    if isinstance(value, list) and value:
-        item = declaration(name, value[0])
-        return ValueInfo(name, item.dtype, None, f"seq({item.type})")
-    return ValueInfo(name, None, None, "")
+    if isinstance(value, Mapping):
+        (_, keys), (_, values) = named_tensors({name: value})
+        item = declaration(name, values)
+        return ValueInfo(name, item.dtype, None, f"map({dtypes.from_numpy(keys.dtype).name},{item.type})")
+    item = declaration(name, value[0] if value else np.zeros(0, np.float32))  # what is empty may hold any type
+    return ValueInfo(name, item.dtype, None, f"{'optional' if value is None else 'seq'}({item.type})")
 
 
 def is_numeric_tensor(value: Any) -> bool:

@@ -12,12 +12,14 @@ import numpy as np
 
 from onnxgpu.loader import Node
 from onnxgpu.validation import kinds
-from onnxgpu.validation.comparison import Comparison, is_continuous
+from onnxgpu.validation.comparison import EXACT, Comparison, compare, is_continuous
 from onnxgpu.validation.harness import Harness
 from onnxgpu.validation.isolation import check_nodes
 from onnxgpu.validation.judge import Judge, is_loose
 from onnxgpu.validation.steps import Steps
 from onnxgpu.validation.subjects import Subject, excerpt
+
+_SPREAD_BETWEEN_RUNS = 2
 
 
 def excused(
@@ -46,19 +48,30 @@ def excused(
     own = {name: f"{name}\x1fown" for name in taken_over}
     rewired = [replace(x, outputs=tuple(own.get(name, name) for name in x.outputs)) for x in nodes if x not in random]
     stretches = {own[name]: fetched[name] for name in operands if name not in drawn}
-    ends = {name: got[name] for name in doubted}
-    following = excerpt(rewired, [*stretches, *ends], subject.feeds | taken_over, subject.constants)
-    results = Judge(following, harness.precision).compare(
-        stretches | ends, following.evaluated(harness.reference).outputs
-    )
-    if not all(x.passed for x in results if x.name not in ends):
+    following = excerpt(rewired, [*stretches, *doubted], subject.feeds | taken_over, subject.constants)
+    judge, wanted = Judge(following, harness.precision), following.evaluated(harness.reference).outputs
+    if not all(x.passed for x in judge.compare(stretches, {name: wanted[name] for name in stretches})):
         return list(comparisons)
     if not all(check.passed for check in check_nodes(steps, tied[:1], harness)):
         return list(comparisons)
 
-    causes = {name: _cause(kinds.upstream_of(nodes, [name]), random, tied) for name in ends}
-    explained = {x.name: causes[x.name] for x in results if x.name in ends and x.passed and causes[x.name]}
-    return [replace(x, passed=True, excuse=explained[x.name]) if x.name in explained else x for x in comparisons]
+    def matches(outputs: Mapping[str, Any], name: str) -> bool:
+        return all(x.passed for x in judge.compare(outputs, {name: wanted[name]}))
+
+    def is_explained(x: Comparison) -> bool:
+        if matches(got, x.name):
+            return True
+        # Fetching changes fusion, and with it which ties fall. A run that is proven right then shows their effect.
+        if not is_loose(x) or x.passing_rtol is None or not matches(fetched, x.name):
+            return False
+        proven = compare(x.name, fetched[x.name], steps.values[x.name], EXACT)
+        return x.relative_l2_error <= _SPREAD_BETWEEN_RUNS * proven.relative_l2_error
+
+    def settled(x: Comparison) -> Comparison:
+        cause = _cause(kinds.upstream_of(nodes, [x.name]), random, tied) if x.name in doubted else None
+        return replace(x, passed=True, excuse=cause) if cause and is_explained(x) else x
+
+    return [settled(x) for x in comparisons]
 
 
 def _computed_floats(steps: Steps, node: Node) -> list[str]:

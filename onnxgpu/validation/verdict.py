@@ -12,7 +12,7 @@ import numpy as np
 from onnxgpu import loader
 from onnxgpu.errors import InputError, ReferenceUnavailableError, UsageError
 from onnxgpu.feeds import conform
-from onnxgpu.feeds.check import convert, unknown_name
+from onnxgpu.feeds.check import convert, is_optional, unknown_name
 from onnxgpu.validation import cautions, diagnosis, kinds
 from onnxgpu.validation.comparison import is_continuous
 from onnxgpu.validation.folders import check_reproducer_folder, write_case
@@ -77,7 +77,8 @@ def _subject(model: loader.Source | loader.Model, feeds: Mapping[str, Any]) -> S
     source = model.path if isinstance(model, loader.Model) else model
     if isinstance(source, str | os.PathLike) and not os.path.isfile(source):  # a pipe can be read only once
         source = None
-    values = conform(feeds, loaded.graph, lambda notice: None)
+    absent = {info.name: None for info in loaded.graph.inputs if is_optional(info)}
+    values = absent | conform(feeds, loaded.graph, lambda notice: None)
     return Subject(loaded, values, None if source is None else partial(loader.read_proto, source))
 
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxgpu.ir import views
+from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
 from onnxgpu.ops.context import tracer
 from onnxgpu.ops.registry import LOWERINGS
 from onnxgpu.plan.data import Segment
@@ -56,6 +58,11 @@ def plant_in_operator(monkeypatch, op_type, wrong, name=None):
 
     versions = LOWERINGS["", op_type]
     monkeypatch.setitem(LOWERINGS, ("", op_type), {since: around(right) for since, right in versions.items()})
+
+
+def with_tf32_operands(gemm, a, b, c):
+    """No fault, unless fp32 was asked for. The host has no TF32, and float16 has as many digits."""
+    return gemm(*(views.elementwise(lambda x: x.cast(FLOAT16).cast(FLOAT32), x) for x in (a, b)), c)
 
 
 def without_bias(gemm, a, b, c):

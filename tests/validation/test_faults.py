@@ -6,13 +6,18 @@ import pytest
 from onnx import helper
 
 from onnxgpu.execution import Execution
-from onnxgpu.ir import views
-from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
 from onnxgpu.session import Session
 from onnxgpu.validation import find_cases, harness, read_case, validate
 from onnxgpu.validation.reference import evaluate
 from tests.graphs import model_of, node, random
-from tests.validation.planting import layers, plant_in_kernels, plant_in_operator, with_swapped_axes, without_bias
+from tests.validation.planting import (
+    layers,
+    plant_in_kernels,
+    plant_in_operator,
+    with_swapped_axes,
+    with_tf32_operands,
+    without_bias,
+)
 
 MODES = [(np.float32, "fp32"), (np.float32, "tf32"), (np.float32, "fp16"), (np.float16, "tf32")]
 
@@ -70,9 +75,6 @@ def test_a_dropped_bias_or_swapped_axis_fails_the_defaults(monkeypatch, device, 
 
 @pytest.mark.parametrize(("dtype", "precision"), MODES[1:])
 def test_the_tolerance_grows_with_what_a_deep_model_makes_of_rounding(monkeypatch, device, dtype, precision):
-    def with_tf32_operands(gemm, a, b, c):  # the host has no TF32; float16 has as many digits
-        return gemm(*(views.elementwise(lambda x: x.cast(FLOAT16).cast(FLOAT32), x) for x in (a, b)), c)
-
     if (dtype, precision, device) == (np.float32, "tf32", "host"):
         plant_in_operator(monkeypatch, "Gemm", with_tf32_operands)
     report = validate(*layers(24, dtype, gain=2), device=device, precision=precision)
@@ -83,10 +85,7 @@ def test_the_tolerance_grows_with_what_a_deep_model_makes_of_rounding(monkeypatc
 
 
 def test_reduced_precision_fails_where_fp32_was_asked_for(monkeypatch, device):
-    def halved(gemm, a, b, c):
-        return gemm(views.elementwise(lambda x: x.cast(FLOAT16).cast(FLOAT32), a), b, c)
-
-    plant_in_operator(monkeypatch, "Gemm", halved)
+    plant_in_operator(monkeypatch, "Gemm", with_tf32_operands)
     assert validate(*layers(), device=device, precision="fp32").fault.node == "gemm0"
 
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from onnxgpu.errors import IndexOutOfRangeError, ReferenceUnavailableError
-from onnxgpu.ir import views
+from onnxgpu.ir import build, views
 from onnxgpu.ops.registry import LOWERINGS
 from onnxgpu.validation import Tolerance, validate
 from onnxgpu.validation.comparison import EXACT, compare, typical_magnitude
 from tests.graphs import model_of, node, random
-from tests.validation.planting import layers, plant_in_operator, without_bias
+from tests.validation.planting import layers, plant_in_operator, with_tf32_operands, without_bias
 
-INT32 = 6
+INT8, INT32 = 3, 6
 
 
 def test_the_figures_are_those_of_their_definitions():
@@ -84,6 +84,25 @@ def test_a_near_tie_excuses_no_fault_before_it_or_in_it(monkeypatch, device, op_
     assert (report.passed, report.fault.node) == (False, name)
 
 
+def test_a_model_that_amplifies_each_flipped_step_passes_but_not_with_a_fault(monkeypatch, device):
+    nodes, weights = [], {"step": np.float32(1 / 64), "w": random(16, 16), "b": random(16, scale=0.1)}
+    for i in range(10):
+        nodes += [
+            node("Gemm", f"x{i} w b", f"g{i}", name=f"gemm{i}"),
+            node("Tanh", f"g{i}", f"t{i}"),
+            node("QuantizeLinear", f"t{i} step", f"q{i}", output_dtype=INT8),
+            node("DequantizeLinear", f"q{i} step", f"x{i + 1}"),
+        ]
+    feeds = {"x0": random(256, 16)}
+    model = model_of(nodes, feeds, weights, "x10")
+    plant_in_operator(monkeypatch, "Gemm", with_tf32_operands)
+    report = validate(model, feeds, device=device)
+    assert report.passed
+    assert "QuantizeLinear" in report.outputs[0].excuse
+    plant_in_operator(monkeypatch, "Gemm", lambda gemm, a, b, c: gemm(a, b, build.constant(np.float32([0]))), "gemm5")
+    assert validate(model, feeds, device=device).fault.node == "gemm5"
+
+
 def test_integers_are_exact_whatever_the_tolerance(device):
     feeds = {"x": np.array([1000, 2000], np.int64)}
     model = model_of([node("Neg", "x", "y")], feeds)
@@ -120,9 +139,7 @@ def test_an_empty_comparison_is_warned_of(device, op_type, warning):
 
 
 @pytest.fixture
-def noisy(monkeypatch):
-    if ("", "RandomNormalLike") not in LOWERINGS:
-        monkeypatch.setitem(LOWERINGS, ("", "RandomNormalLike"), {1: lambda x: views.elementwise(lambda v: v * v, x)})
+def noisy():
     tail = [node("RandomNormalLike", "y", "noise", name="dice"), node("Add", "y noise", "z", name="mix")]
     return layers(1, tail=tail, outputs="z")
 
