@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,10 @@ def main():
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each failing model and its inputs here")
     arguments = parser.parse_args()
-    tally = Counter(fuzz(seed, arguments) for seed in range(arguments.first, arguments.first + arguments.count))
+    tally = Counter()
+    with suppress(KeyboardInterrupt):
+        for seed in range(arguments.first, arguments.first + arguments.count):
+            tally[fuzz(seed, arguments)] += 1
     print(", ".join(f"{count} {outcome}" for outcome, count in tally.most_common()))
     return "failed" in tally
 

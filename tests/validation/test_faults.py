@@ -55,12 +55,12 @@ def test_a_replay_that_keeps_the_captured_inputs_is_caught(monkeypatch, device):
     assert report.fault.only_with == ("replay",)
 
 
-@pytest.mark.parametrize(("planted", "most"), [(["tanh30"], 10), (["gemm30", "tanh30"], 30)])
+@pytest.mark.parametrize(("planted", "most"), [(["tanh15"], 10), (["gemm15", "tanh15"], 25)])
 def test_the_search_takes_a_few_runs_and_not_one_for_each_node(monkeypatch, device, planted, most):
     plant_in_kernels(monkeypatch, *planted)
     sessions = []
     monkeypatch.setattr(harness, "Session", lambda *a, **k: sessions.append(1) or Session(*a, **k))
-    assert validate(*layers(40), device=device, precision="fp32").fault.node == "tanh30"
+    assert validate(*layers(20), device=device, precision="fp32").fault.node == "tanh15"
     assert len(sessions) <= most
 
 

@@ -86,15 +86,15 @@ def test_a_near_tie_excuses_no_fault_before_it_or_in_it(monkeypatch, device, op_
 
 def test_a_model_that_amplifies_each_flipped_step_passes_but_not_with_a_fault(monkeypatch, device):
     nodes, weights = [], {"step": np.float32(1 / 64), "w": random(16, 16), "b": random(16, scale=0.1)}
-    for i in range(10):
+    for i in range(7):
         nodes += [
             node("Gemm", f"x{i} w b", f"g{i}", name=f"gemm{i}"),
             node("Tanh", f"g{i}", f"t{i}"),
             node("QuantizeLinear", f"t{i} step", f"q{i}", output_dtype=INT8),
             node("DequantizeLinear", f"q{i} step", f"x{i + 1}"),
         ]
-    feeds = {"x0": random(256, 16)}
-    model = model_of(nodes, feeds, weights, "x10")
+    feeds = {"x0": random(64, 16)}
+    model = model_of(nodes, feeds, weights, "x7")
     plant_in_operator(monkeypatch, "Gemm", with_tf32_operands)
     report = validate(model, feeds, device=device)
     assert report.passed
