@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from onnxgpu.plan.data import Launch
 from onnxgpu.runtime import cache, timing
+from onnxgpu.runtime.device import Call, Device
 
 if TYPE_CHECKING:
     from onnxgpu.runtime.workspace import Instance
 
 ROUNDS = 5
 FINALISTS = 3
+LEAST_GAIN = 0.015
 
 
 def _choices(launch: Launch) -> tuple[Launch, ...]:
@@ -35,6 +38,14 @@ def trial_times(instance: Instance, launches: Sequence[Launch]) -> dict[str, Cou
     return times
 
 
+def _is_quicker(device: Device, challenger: Call, default: Call) -> bool:
+    """By turns and at length, since a GPU lowers its clock under sustained load, which favours whichever runs first."""
+    order = (challenger, default, default, challenger) * 3
+    times = [timing.latency_us(device, graph, 2 * ROUNDS) for graph in order]
+    own, others = ([time for graph, time in zip(order, times, strict=True) if graph is side] for side in order[:2])
+    return statistics.median(own) < statistics.median(others) * (1 - LEAST_GAIN)
+
+
 def _search(instance: Instance, launches: Sequence[Launch]) -> list[int]:
     """Neighbours affect each other, so each finalist must also shorten the whole graph to be taken."""
     device, times = instance.runtime.device, trial_times(instance, launches)
@@ -43,9 +54,11 @@ def _search(instance: Instance, launches: Sequence[Launch]) -> list[int]:
     device.load((_choices(launch)[pick].kernel for launch, pick in entrants), instance.runtime.progress)
     calls = {(launch, pick): instance.call_for(_choices(launch)[pick]) for launch, pick in entrants}
 
+    def graph(picks: dict[str, int]) -> Call:
+        return device.capture([calls[launch, picks[launch.kernel.source]] for launch in launches])
+
     def latency(picks: dict[str, int]) -> float:
-        graph = device.capture([calls[launch, picks[launch.kernel.source]] for launch in launches])
-        return timing.latency_us(device, graph, ROUNDS)
+        return timing.latency_us(device, graph(picks), ROUNDS)
 
     starts = dict.fromkeys(times, 0), {source: picks[0] for source, picks in finalists.items()}
     least, best = min(((latency(picks), picks) for picks in starts), key=lambda entry: entry[0])
@@ -53,6 +66,7 @@ def _search(instance: Instance, launches: Sequence[Launch]) -> list[int]:
         for pick in finalists[source]:
             if pick != best[source] and (time := latency(best | {source: pick})) < least * 0.999:
                 least, best = time, best | {source: pick}
+    best = best if _is_quicker(device, graph(best), graph(starts[0])) else starts[0]
     return [best[launch.kernel.source] for launch in launches]
 
 
