@@ -15,7 +15,7 @@ DEMO := models/files/demo.onnx
 WORKERS ?= 2
 DEVICE ?= host
 
-.PHONY: run test test-gpu conformance operators lint bench
+.PHONY: run test test-gpu conformance fuzz operators lint bench
 
 run: $(DEMO) $(ENVIRONMENT)
 	$(PYTHON) -m onnxgpu run $(DEMO) $(ARGS)
@@ -28,6 +28,9 @@ test-gpu: $(ENVIRONMENT)
 
 conformance: $(ENVIRONMENT)
 	$(PYTHON) -m tests.conformance --device=$(DEVICE) --workers=$(WORKERS) $(ARGS)
+
+fuzz: $(ENVIRONMENT)
+	$(PYTHON) -m tests.fuzz $(ARGS)
 
 operators: $(ENVIRONMENT)
 	$(PYTHON) -m tests.operator_table

@@ -169,6 +169,8 @@ class Execution:
             if step.instance.segment.is_last:
                 return steps
             candidates = step.instance.segment.successors
+        if not steps and self.planner.recall(self._feeds, self._is_specialised):
+            return self._run_segments()
 
         def run_new(segment: Segment) -> None:
             steps.append(self._execute(self._prepare(segment, values), values))
@@ -176,6 +178,7 @@ class Execution:
         path = [step.instance.segment for step in steps]
         self.runtime.statistics.plans += 1
         self.planner.extend(self._feeds, values, path, run_new, self._is_specialised, self._results)
+        self.planner.remember(steps[0].instance.segment, self._feeds, self._is_specialised)
         return steps
 
     def replay(self) -> None:

@@ -13,6 +13,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, so it runs only with --device cuda")
     os.environ.setdefault("ONNXGPU_CACHE_DIR", str(Path(config.rootpath, ".pytest_cache", "onnxgpu")))
+    os.environ["ONNXGPU_CACHE_PLANS"] = "0"  # tests count plans, and some plant faults in them
     if config.getoption("--device") == "cuda":
         from onnxgpu.errors import DeviceError
         from onnxgpu.runtime import driver

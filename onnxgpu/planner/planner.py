@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.ir.expr import Number
+from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.loader import Graph
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.plan.options import Options
@@ -23,7 +26,8 @@ from onnxgpu.planner.feed import (
     size_name,
     size_names,
 )
-from onnxgpu.planner.trace import Outline, Trace
+from onnxgpu.planner.store import PlanStore
+from onnxgpu.planner.trace import MOST_SUCCESSORS, Outline, Trace
 
 __all__ = ["MOST_HOST_ELEMENTS", "Feed", "Planner", "all_constants", "size_name"]
 
@@ -37,6 +41,9 @@ class Planner:
         self.graph, self.outputs, self.options = graph, tuple(outputs), options
         self.roots: dict[Any, list[Segment]] = {}  # by the inputs' signature
         self.bodies: dict[str, dict[Any, Planner]] = {}  # by node, then by the outer constants that the body reads
+        self.store: PlanStore | None = None
+        self._place: tuple[object, ...] = ()  # of a body within its model
+        self._entries: weakref.WeakKeyDictionary[Segment, str] = weakref.WeakKeyDictionary()  # of first segments
         self._free = set(dynamic)
         self._first_values: dict[str, Number] = {}
         self._read_inputs: set[str] = set()
@@ -77,6 +84,46 @@ class Planner:
             self.observe(feeds)
         Trace(self, feeds, {} if results is None else results, values, path, run, is_specialised).run()
 
+    def _entry_name(self, store: PlanStore, feeds: Mapping[str, Feed], is_specialised: bool) -> str:
+        """A size that is a symbol stays out of the name, and one that is fixed never gets a symbolic plan."""
+        free = self.free_symbols(feeds if is_specialised else {})
+        sizes = [
+            (name, feed.kind, [None if size_name(name, axis) in free else n for axis, n in enumerate(feed.shape)])
+            for name, feed in feeds.items()
+        ]
+        options = dataclasses.replace(self.options, disabled=frozenset()), sorted(self.options.disabled)
+        free_values = [
+            x for name, feed in feeds.items() for x in element_values(name, feed) if x in free and not is_specialised
+        ]
+        return store.entry_name(self._place, self.outputs, options, is_specialised, sizes, free_values)
+
+    def recall(self, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
+        """Takes a first segment that admits these inputs from the store, with its successors, if there is one."""
+        if self.store is None:
+            return False
+        if not is_specialised:
+            self.observe(feeds)
+        name, values = self._entry_name(self.store, feeds, is_specialised), self.symbols(feeds)
+        for input_name, feed in feeds.items():
+            values.update(element_values(input_name, feed))
+        evaluate = Evaluator(values)
+        stored = next((x for x in self.store.candidates(name) if all(map(evaluate, x.guards))), None)
+        if stored is None:
+            return False
+        self._read_inputs.update(stored.read_inputs)
+        for input_name in stored.read_inputs.intersection(feeds):
+            self.note_read(input_name, feeds[input_name])
+        siblings = self.first_segments(feeds, is_specialised)
+        siblings[:] = [*siblings[1 - MOST_SUCCESSORS :], self.store.segment(stored)]
+        self._entries[siblings[-1]] = name
+        return True
+
+    def remember(self, first: Segment, feeds: Mapping[str, Feed], is_specialised: bool) -> None:
+        """Stores a first segment that is new, or has new successors."""
+        if self.store is not None:
+            name = self._entries.setdefault(first, self._entry_name(self.store, feeds, is_specialised))
+            self.store.save(name, first, frozenset(self._read_inputs))
+
     def outline(self, feeds: Mapping[str, Feed]) -> list[Feed] | None:
         """The outputs' types and shapes, if they can be told without running anything."""
         return Outline(self, feeds).outputs()
@@ -109,6 +156,7 @@ class Planner:
                 del known[next(iter(known))]
             counter = [element_name(body.counter, 0)] if body.counter else []
             known[key] = Planner(body.graph, [info.name for info in body.graph.outputs], self.options, counter)
+            known[key].store, known[key]._place = self.store, (*self._place, node, key)
             known[key]._weights = self._weights  # the device holds each weight once, under one key
         known[key]._free.update(size_name(*axis) for axis in body.free_axes)
         return known[key]

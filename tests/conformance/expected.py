@@ -20,10 +20,13 @@ _IN_EVERY_VERSION = {
 
 _BY_VERSION = {
     "1.23": {
-        f"test_resize_downsample_scales_{mode}_align_corners": (
-            "the expected values align the corners of an output of fractional length"
-        )
-        for mode in ("linear", "cubic")
+        **dict.fromkeys(
+            ("test_resize_downsample_scales_linear_align_corners", "test_resize_downsample_scales_cubic_align_corners"),
+            "the expected values align the corners of an output of fractional length",
+        ),
+        "test_maxunpool_export_with_output_shape": (
+            "the expected values place the indices in the default shape, not in output_shape; onnx 1.24 corrects that"
+        ),
     },
     "1.24": {
         "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
