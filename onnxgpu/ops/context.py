@@ -63,6 +63,9 @@ class Tracer(Protocol):
     ) -> tuple[Value, ...]:
         """Ends the segment, and has this node's routine in `onnxgpu.calls` make `count` results during the run."""
 
+    def end_segment(self, tensors: Sequence[Tensor], reason: str) -> None:
+        """Ends the segment once these are computed. Nothing is read back."""
+
     def random_state(self) -> tuple[Tensor, int]:
         """The seed and the count of runs, as two uint64 on the device; and how often this node has asked before."""
 

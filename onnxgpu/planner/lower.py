@@ -48,6 +48,9 @@ class Segmenter(Protocol):
     ) -> tuple[Value, ...]:
         """Cuts for a call, and gives its results."""
 
+    def end_segment(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> None:
+        """Cuts once these tensors are computed, and keeps them on the device."""
+
 
 def value_name(source: str, offset: int) -> str:
     return f"{source}_{offset}"
@@ -216,6 +219,11 @@ class Lowering:
         self._cuts += 1
         self.notes[self.node.name] = self._calls[self.node] = "host" if is_host else "call"
         return self._segmenter.call(self.node, operands, count, list(self._live()), body, is_host)
+
+    def end_segment(self, tensors: Sequence[Tensor], reason: str) -> None:
+        self.adopt(tensors)
+        self._cuts += 1
+        self._segmenter.end_segment(tensors, list(self._live()), reason)
 
     def random_state(self) -> tuple[Tensor, int]:
         self.generator = self.generator or Tensor((2,), UINT64, Input(RANDOM_STATE))

@@ -127,6 +127,10 @@ class Trace:
             self.assumptions.fixed(kind_name(name))
         return tuple(self._inputs(call.results).values())
 
+    def end_segment(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> None:
+        self._cut({f"result {self.depth} {i}": x for i, x in enumerate(wanted)}, live, "outputs", reason=reason)
+        self._enter_segment()
+
     def _cut(self, written: _Written, live: Iterable[Tensor], field: str, **fields: Any) -> None:
         """Ends a segment, whose `field` lists what it has written."""
         if self.depth < len(self.path) and self.path[self.depth].reason != fields["reason"]:
