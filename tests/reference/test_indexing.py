@@ -86,3 +86,8 @@ def test_one_hot_truncates_float_indices(draw, axis):
 def test_a_scattered_mean_keeps_imaginary_parts():
     result = scatter_nd(np.array([1 + 1j]), np.array([[0]]), np.array([3 + 2j]), reduction="mean")
     np.testing.assert_array_equal(result, [2 + 1.5j])
+
+
+@pytest.mark.parametrize("attributes", [{}, {"sorted": 0}, {"axis": 1}, {"axis": -1, "sorted": 0}])
+def test_unique(attributes):
+    assert_agrees("Unique", [f32([[2, 1, 2, 0], [3, 1, 3, 5]])], outputs=4, **attributes)

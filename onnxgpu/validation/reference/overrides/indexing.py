@@ -64,3 +64,13 @@ def _scatter_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     np.add.at(totals, index, updates.astype(wide))
     np.add.at(counts, index, 1)
     return np.asarray(totals // counts if wide is object else totals / counts, x.dtype)
+
+
+@override("Unique", "onnx.reference 1.23 fails to keep the order of first occurrence")
+def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array, Array, Array, Array]:
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    _, ranks = np.unique(x, return_inverse=True)  # which stand for any type, and make all NaN equal
+    _, first, inverse, counts = np.unique(ranks.reshape(x.shape), True, True, True, axis=axis)
+    order = np.arange(first.size) if sorted else np.argsort(first)
+    return x.take(first[order], axis), first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]

@@ -54,7 +54,9 @@ def quantize_linear(
     return np.asarray(np.clip(y, -limit, limit) if saturate else y).astype(dtype)
 
 
-@override("DynamicQuantizeLinear", "onnx.reference refuses empty tensors", when=lambda x: not x.size)
+@override(
+    "DynamicQuantizeLinear", "onnx.reference refuses empty tensors; 1.23 misscales zeros", when=lambda x: not x.any()
+)
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     low, high = x.min(initial=0), x.max(initial=0)
     scale = np.asarray((high - low) / 255 if high != low else 1, np.float32)
