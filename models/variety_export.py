@@ -44,6 +44,7 @@ TEXT_PAIR = Inlet(
     TEXT.axes | {"decoder_input_ids": {0: "batch", 1: "answer"}},
 )
 WORDS = Inlet(lambda step: {"ids": _ids(step)}, {"ids": _SEQUENCE})
+NINE_WORDS = Inlet(lambda step: {"ids": _ids(step, (9, 9, 9))}, {"ids": {0: "batch"}})
 WAVES = Inlet(
     lambda step: {"input_values": torch.randn(BATCHES[step], 20 * LENGTHS[step])}, {"input_values": _SEQUENCE}
 )
@@ -134,6 +135,8 @@ def export(name: str, exporter: str, path: Path) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     build, inlet = ARCHITECTURES[name]
+    if inlet is WORDS and exporter == "dynamo":  # it writes a recurrent layer's length into the graph
+        inlet = NINE_WORDS
     model = build()
     perturb_weights(model, side=32)
     all_inputs = [inlet.make(step) for step in range(len(BATCHES))]

@@ -74,5 +74,7 @@ class Segmenter(nn.Module):
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         early = self.stem(image)
-        x = self.grow(self.dilated(early).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2))
+        x = self.dilated(early)
+        batch, channels, height, width = x.shape
+        x = self.grow(x.view(batch, 2, channels // 2, height, width).transpose(1, 2).reshape(x.shape))
         return self.head(torch.cat([x, functional.interpolate(early, x.shape[2:], mode="bilinear")], 1)).softmax(1)
