@@ -21,6 +21,7 @@ from onnxgpu.runtime.staging import Pinned, Staging
 
 OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
+_RESIDENT_THREADS = 2048
 
 
 class _Owned:
@@ -82,10 +83,6 @@ class CudaDevice(Device):
                     function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
                 )
             )
-        # Kernels overlap on a multiprocessor only if they split its memory alike. Those whose threads work alone keep
-        # the default split, as they rely on the cache.
-        if self.target.has_dependent_launch and (kernel.shared_bytes or "#define SYNCHRONISES" in kernel.source):
-            check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
         return module, function
 
     def allocate(self, nbytes: int) -> Memory:
@@ -124,6 +121,12 @@ class CudaDevice(Device):
             attributes.append(cu.CUlaunchAttribute())
             attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attributes[-1].value.programmaticStreamSerializationAllowed = 1
+            # Kernels overlap on a multiprocessor only if they split its memory alike. A large grid that needs no shared
+            # memory gains more from keeping the cache.
+            if kernel.shared_bytes or blocks * kernel.threads <= _RESIDENT_THREADS * self.target.multiprocessors:
+                attributes.append(cu.CUlaunchAttribute())
+                attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                attributes[-1].value.sharedMemCarveout = 100
         if kernel.cluster > 1:
             attributes.append(cu.CUlaunchAttribute())
             attributes[-1].id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
