@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxgpu import loader
 from onnxgpu.calls.data import Datum, is_on_device
-from onnxgpu.errors import InputError, UsageError
+from onnxgpu.errors import InputError, OutOfMemoryError, UsageError
 from onnxgpu.execution import Execution, Shared
 from onnxgpu.feeds.check import inputs_by_name, unknown_name
 from onnxgpu.intake import Intake
@@ -134,8 +134,13 @@ class Session:
         with self._lock, self.device:
             execution = _still_open(self._execution)
             values = self._intake.all_inputs(input_feed)
-            execution.feed(values)
-            execution.run()
+            try:
+                execution.feed(values)
+                execution.run()
+            except OutOfMemoryError:
+                # Buffers only grow, and those of this run would stand in the way of a smaller one.
+                self._execution = Execution(execution.runtime, self._planner, False, self._shared)
+                raise
             return execution.copies(positions) if any(map(is_on_device, values.values())) else execution.read(positions)
 
     def bind(self, input_feed: Mapping[str, Any]) -> Binding:

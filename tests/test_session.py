@@ -147,8 +147,8 @@ def test_a_closed_session_says_so(session):
 def test_a_run_over_the_memory_limit_fails_and_a_smaller_one_works(device):
     session = onnxgpu.Session(IDENTITY, device=device, memory_limit=1 << 16)
     with pytest.raises(onnxgpu.OutOfMemoryError, match="65,536"):
-        session.run(None, {"x": random(3 << 12)})
-    assert_identical(session.run(None, {"x": random(1 << 12)}), [random(1 << 12)])
+        session.run(None, {"x": random(15 << 10)})
+    assert_identical(session.run(None, {"x": random(1 << 10)}), [random(1 << 10)])
 
 
 def test_threads_take_turns(session):

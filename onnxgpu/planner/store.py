@@ -9,6 +9,7 @@ import io
 import os
 import pickle
 import sys
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -94,8 +95,8 @@ def _digest(graphs: list[Graph]) -> str:
             for x in graph.nodes
         ]
         digest.update(ascii((graph.inputs, graph.overridable, graph.outputs, constants, nodes)).encode())
-    with ThreadPoolExecutor() as pool:  # hashing releases the interpreter's lock
-        large = pool.map(lambda x: hashlib.sha256(x).digest(), [x for x in chunks if len(x) > 1 << 16])
+    with ThreadPoolExecutor() as pool:  # SHA-256 of the large weights would take longer than planning
+        large = pool.map(lambda x: zlib.crc32(x).to_bytes(4), [x for x in chunks if len(x) > 1 << 16])
         for part in (*(x for x in chunks if len(x) <= 1 << 16), *large):
             digest.update(part)
     return digest.hexdigest()
