@@ -109,7 +109,7 @@ template <class T> DEVICE T divide_by_size(T a, T size, uint64 reciprocal) {
   else return T(uint64(a) / uint64(size));
 }
 
-// Quicker forms for results of 16 bits or fewer. They are off by under 1e-6, far below those types' rounding.
+// Quicker forms for results of 16 bits or fewer. Their error is far below those types' rounding.
 #ifdef __CUDACC_RTC__
 DEVICE float quick_exp2(float a) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
@@ -132,9 +132,9 @@ DEVICE float quick_div(float a, float b) { return a * quick_reciprocal(b); }
 
 DEVICE float quick_tanh(float a) { return fabsf(a) < 0.005f ? a : 1 - 2 * quick_reciprocal(1 + quick_exp2(a * (2 * LOG2_E))); }
 
-// The polynomial is a minimax fit of -log2(erfc(x)) / x.
+// The polynomial fits -log2(erfc(x)) / x. Relative errors: 7e-5 in erf, and up to 2.9, 3e-4 in 1 - erf, as GELU needs.
 DEVICE float quick_erf(float a) {
-  const float x = fabsf(a), slope = (((2.9961063e-3f * x - 2.9797286e-2f) * x + 0.14893697f) * x + 0.91837648f) * x + 1.6279082f;
+  const float x = fabsf(a), slope = (((2.1502404e-3f * x - 2.5984004e-2f) * x + 0.14373936f) * x + 0.92041481f) * x + 1.6278033f;
   return copysignf(1 - quick_exp2(-x * slope), a);
 }
 

@@ -115,7 +115,8 @@ class _Inliner:
         if len(uses) > 1:
             return False
         (((stage, _), use),) = uses.items()
-        is_repeated = use.count > current(tensor.size) and not tensor.is_constant
+        # Padding the last chunk of a split reduction adds a few evaluations, which repeat nothing.
+        is_repeated = 2 * use.count > 3 * current(tensor.size) and not tensor.is_constant
         return not is_repeated and stage.load_count + len(definition.loads) <= MOST_LOADS
 
     def _replaces_its_base(self, view: Tensor, definition: Map) -> bool:

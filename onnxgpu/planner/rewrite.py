@@ -14,6 +14,7 @@ from onnxgpu.plan.options import Options
 from onnxgpu.planner import tiers
 from onnxgpu.planner.attention import fuse_attention
 from onnxgpu.planner.cone import Cone
+from onnxgpu.planner.pixel_sums import split_pixel_sums
 from onnxgpu.planner.projections import merge_projections
 from onnxgpu.planner.quantized import use_integer_products
 
@@ -34,18 +35,23 @@ def rewrite(cone: Cone, options: Options, assumptions: Assumptions, remarks: lis
         for primitive in cone.primitives():
             if primitive not in done:
                 done.add(primitive)
-                for old, new in zip(primitive.outputs, _better(primitive, options, assumptions, remarks), strict=False):
+                better = _better(cone, primitive, options, assumptions, remarks)
+                for old, new in zip(primitive.outputs, better, strict=False):
                     cone.redefine(old, new)
                     changed = True
 
 
-def _better(primitive: Primitive, options: Options, assumptions: Assumptions, remarks: list[str]) -> Sequence[Tensor]:
+def _better(
+    cone: Cone, primitive: Primitive, options: Options, assumptions: Assumptions, remarks: list[str]
+) -> Sequence[Tensor]:
     if isinstance(primitive, MatMul):
         return [tiers.for_matmul(primitive, options, remarks)]
     if isinstance(primitive, Conv):
         return [tiers.for_conv(primitive, options, remarks)]
     if isinstance(primitive, Reduce):
-        return _split_reduction(primitive, options, assumptions)
+        return split_pixel_sums(cone, primitive, options, assumptions) or _split_reduction(
+            primitive, options, assumptions
+        )
     if isinstance(primitive, Scan):
         return _split_scan(primitive)
     return ()

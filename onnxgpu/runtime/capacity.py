@@ -68,7 +68,8 @@ def _is_upper_bound(guard: Expr, name: str) -> bool:
     return guard.op == "nonnegative" and {x.attr for x in walk((guard,)) if x.op == "symbol"} == {name}
 
 
-def capacity_for(segment: Segment, values: Values) -> Capacity:
+def capacity_for(segment: Segment, values: Values, is_frugal: bool = False) -> Capacity:
+    """`is_frugal` is for a memory limit, which spare room must not be the cause of passing."""
     launches = [each for launch in segment.launches for each in (launch, *launch.variants)]
     blocks = {launch.blocks: None for launch in launches}
     buffers = [buffer for launch in launches for buffer in launch.buffers if buffer.kind != "constant"]
@@ -77,7 +78,7 @@ def capacity_for(segment: Segment, values: Values) -> Capacity:
     exact = {x: max(1, now.integer(x)) for x in blocks | nbytes}
     symbols = (x for x in walk(exact, lambda x: x.symbolic) if x.op == "symbol" and x.dtype is INDEX)
     current = {x.attr: int(values[x.attr]) for x in symbols if values[x.attr] > 0}
-    for top_of, bottom_of, growth in _ROUNDINGS if current else ():
+    for top_of, bottom_of, growth in _ROUNDINGS if current and not is_frugal else ():
         tops = {name: _admitted(segment, values, name, top_of(value)) for name, value in current.items()}
         at_top = Evaluator({**values, **tops})
         limits = {x: max(value, at_top.integer(x)) for x, value in exact.items()}
