@@ -75,7 +75,13 @@ def custom(
     inputs: Sequence[Tensor],
     outputs: Sequence[tuple[Sequence[Dim], DType]],
     emit: Callable[[CustomCall], Sequence[Launch]],
+    *,
+    may_fold: bool = True,
 ) -> tuple[Tensor, ...]:
-    """Tensors of the given shapes and types, which the launches of `emit` compute. None of the inputs is empty."""
+    """Tensors of the given shapes and types, which the launches of `emit` compute. None of the inputs is empty.
+
+    With `may_fold`, results of constant inputs are computed once, in the prologue.
+    """
     primitive = Custom([_as_operand(x) for x in inputs], emit)
+    primitive.is_constant &= may_fold
     return tuple(Tensor(shape, dtype, primitive) for shape, dtype in outputs)

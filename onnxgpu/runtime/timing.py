@@ -68,7 +68,7 @@ def durations_us(instance: Instance, launches: Sequence[Launch], rounds: int) ->
         for number, launch in enumerate(launches):
             address = memory.address + (copy * len(launches) + number) * _STAMPS * 8
             calls.append(instance.call_for(launch, probed(launch.kernel), struct.pack("Q56x", address)))
-        return device.capture(calls)
+        return instance.capture(launches, calls)
 
     before, measured = graph(0), graph(1)  # the first launch is timed from the end of the replay before it
     samples = []
