@@ -112,7 +112,7 @@ class Instance:
     """A segment with its addresses and grids fixed. Plain launches and the captured graph walk the same calls."""
 
     def __init__(self, workspace: Workspace, segment: Segment, values: Values) -> None:
-        self.segment, self.capacity = segment, capacity_for(segment, values)
+        self.segment, self.capacity = segment, capacity_for(segment, values, workspace.runtime.memory_limit is not None)
         self.runtime = runtime = workspace.runtime
         runtime.constants.provide(segment, runtime.progress)
         self._addresses = self._place_buffers(workspace)
