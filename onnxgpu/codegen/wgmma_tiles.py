@@ -140,6 +140,7 @@ class Costs:
     split: float = 0.403
     split_block: float = 0.0303
     split_element: float = 0.000151
+    idle_device: float = 3.0  # when large tiles leave most multiprocessors with no weights to fetch
     pair: float = 0.301
 
 
@@ -166,6 +167,7 @@ def estimate(tile: Tile, work: Workload, target: Target) -> float:
     shown = costs.interference if tile.take_turns or tile.resident > 1 else 1
     later = max(main, epilogue) + shown * min(main, epilogue)
     total = costs.launch + main + epilogue + (rounds - 1) * later + costs.pair * tile.paired
+    total += costs.idle_device * max(0, 0.5 - blocks / target.multiprocessors) * (tile.resident == 1)
     if tile.split > 1:
         total += costs.split + costs.split_block * tile.split + costs.split_element * tile.rows * tile.columns * rounds
     return float(total)
