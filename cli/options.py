@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from onnxgpu.cli.plugin import plugin_option
 from onnxgpu.cli.terminal import ProgressBar, notice
 from onnxgpu.feeds import FeedRequest
 from onnxgpu.loader import Model
@@ -31,6 +32,7 @@ class SessionSettings:
     tune: bool
     memory_limit: int | None
     disable: tuple[str, ...]
+    dynamic: tuple[str, ...]
 
     @contextmanager
     def open(self, model: Model, **arguments: Any) -> Iterator[Session]:
@@ -62,8 +64,12 @@ def _byte_count(context: click.Context, parameter: click.Parameter, text: str | 
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
+def _names(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for text in lists for name in text.split(",") if name.strip())
+
+
 def _optimisations(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(name.strip() for text in lists for name in text.split(",") if name.strip())
+    names = _names(context, parameter, lists)
     if unknown := [name for name in names if name not in _OPTIMISATIONS]:
         raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_OPTIMISATIONS)}")
     return names
@@ -112,6 +118,7 @@ input_options = _group(
         metavar="N",
         help="Seeds generated inputs and random operators.",
     ),
+    plugin_option,
 )
 
 session_options = _group(
@@ -143,5 +150,12 @@ session_options = _group(
         callback=_optimisations,
         metavar="LIST",
         help=f"Optimisations to turn off: {','.join(_OPTIMISATIONS)}.",
+    ),
+    click.option(
+        "--dynamic",
+        multiple=True,
+        callback=_names,
+        metavar="LIST",
+        help="Compile for any size of these free dimensions, inputs or INPUT:AXIS.",
     ),
 )

@@ -85,6 +85,13 @@ def test_bad_usage_exits_with_2(onnxgpu, arguments, message):
     assert not result.stdout
 
 
+def test_a_dynamic_dimension_shares_its_kernels_between_sizes(onnxgpu):
+    onnxgpu("validate", "m.onnx", "--dynamic", "batch,x:0", "--dim", "batch=5", "--per-node")
+    report = json.loads(onnxgpu("run", "m.onnx", "--dynamic", "batch", "--dim", "batch=7", "--json").stdout)
+    assert (report["outputs"][0]["shape"], report["compiled_kernels"]) == ([7, 3], 0)
+    assert "did you mean 'batch'" in onnxgpu("run", "m.onnx", "--dynamic", "bacth", exit_code=2).stderr
+
+
 def test_an_unknown_operator_exits_with_3(onnxgpu):
     save([node("Frobnicate", ["x"], ["y"], domain="custom")])
     assert "Frobnicate" in onnxgpu("run", "m.onnx", exit_code=3).stderr
@@ -108,6 +115,7 @@ def test_options_reach_the_session_and_ctrl_c_is_clean(onnxgpu, monkeypatch, dev
         "tier": "mma",
         "memory_limit": 3 << 29,
         "disable": ("fusion", "reuse"),
+        "dynamic": (),
         "seed": 4,
     }
 

@@ -45,7 +45,8 @@ class Harness:
         return replace(self, options={**self.options, **changes})
 
     def run(self, subject: Subject, fetch: Iterable[str] = ()) -> Run:
-        with Session(subject.model, fetch=fetch, **self.options) as session:
+        options = {**self.options, "dynamic": ()} if subject.is_excerpt else self.options  # its sizes are all fixed
+        with Session(subject.model, fetch=fetch, **options) as session:
             if self.replays:
                 with suppress(InputError, ModelError):  # the other values need not suit the model
                     session.run(None, other_values(subject))

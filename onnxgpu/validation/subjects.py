@@ -16,6 +16,8 @@ from onnxgpu.validation.reference import Evaluation
 
 Reference = Callable[[onnx.ModelProto, Mapping[str, Any]], Evaluation]
 
+_EXCERPT = "excerpt by onnxgpu validate"
+
 
 class Subject:
     """The device runs `model` and the reference `proto`. For a whole model, that is the file itself."""
@@ -24,6 +26,7 @@ class Subject:
         self, model: Model, feeds: Mapping[str, Any], read_proto: Callable[[], onnx.ModelProto] | None = None
     ) -> None:
         self.model, self.feeds, self._read_proto = model, dict(feeds), read_proto
+        self.is_excerpt = model.graph.name == _EXCERPT
         self._evaluations: dict[Reference, Evaluation] = {}
 
     @cached_property
@@ -55,7 +58,7 @@ def excerpt(
     weights = {name: constants[name] for name in needed if name not in computed and name in constants}
     feeds = {name: values[name] for name in needed if name not in computed and name not in constants}
     graph = Graph(
-        "excerpt",
+        _EXCERPT,
         tuple(declaration(name, value) for name, value in feeds.items()),
         tuple(ValueInfo(name, None, None, "") for name in outputs),
         tuple(nodes),

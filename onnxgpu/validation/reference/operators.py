@@ -8,9 +8,11 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from onnxgpu import plugins
 from onnxgpu.validation.reference import overrides, precision  # noqa: F401  (importing registers the overrides)
 from onnxgpu.validation.reference.evaluation import Value
 from onnxgpu.validation.reference.registry import OVERRIDES, overrides_used
+from onnxgpu.validation.reference.user_operators import run_user_operator
 
 OperatorRunner = Callable[[onnx.NodeProto, str, Mapping[str, int], Sequence[Value]], list[Value]]
 
@@ -18,6 +20,8 @@ OperatorRunner = Callable[[onnx.NodeProto, str, Mapping[str, int], Sequence[Valu
 def run_operator(node: onnx.NodeProto, domain: str, opsets: Mapping[str, int], inputs: Sequence[Value]) -> list[Value]:
     if domain not in opsets:
         raise ValueError(f"the model imports no opset for domain {domain!r}")
+    if not onnx.defs.has(node.op_type, domain) and (operator := plugins.find(domain, node.op_type)):
+        return run_user_operator(operator, node, inputs)
     types = precision.output_types(node, domain, opsets[domain], inputs)
     wide = precision.computes_wide(node, inputs, types)
     inputs = [precision.widened(value) if wide else precision.rounded(value) for value in inputs]
