@@ -281,11 +281,19 @@ def _opaque_quotient(x: Expr, divisor: Expr) -> Expr:
     return make("floordiv", INDEX, (x, divisor), None, low, high)
 
 
+def _whole_multiple(x: Expr, divisor: Expr) -> Expr | None:
+    """The constant k for which x is k * divisor. Exporters write a head count as (2 * n - 2) // (n - 1)."""
+    times = index(content(x) // max(content(divisor), 1))
+    return times if multiply(times, divisor) is x else None
+
+
 @_remembered
 def floordiv(x: Expr, divisor: Expr) -> Expr:
     """Rounds down. The divisor is positive."""
     if divisor is ONE or divisor is ZERO:
         return x if divisor is ONE else ZERO
+    if x.is_uniform and divisor.symbolic and (times := _whole_multiple(unwrap(x), unwrap(divisor))) is not None:
+        return times
     if not _is_monomial(divisor):
         return _opaque_quotient(x, divisor)
     quotient, rest, settled = _divide_evenly(terms_of(x), divisor)
