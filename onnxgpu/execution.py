@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu import calls
-from onnxgpu.calls.data import Array, Datum, Mover
+from onnxgpu.calls.data import Datum, Mover
 from onnxgpu.errors import Error, UsageError
 from onnxgpu.ir import compiled, dtypes
 from onnxgpu.ir.dtypes import STRING, DType
@@ -122,25 +122,34 @@ class Execution:
         self._feeds.update(self._put(values, in_place, hidden))
 
     def _put(self, values: Mapping[str, Datum], in_place: bool = False, hidden: Container[str] = ()) -> dict[str, Feed]:
-        feeds, workspace = {}, self.workspace
-        transfers: list[tuple[int, Array]] = []
+        device, workspace, slots = self.runtime.device, self.workspace, self.workspace.slots
+        feeds, copies, feed = {}, [], Feed(None, ())
         for name, value in values.items():
-            if isinstance(value, np.ndarray):
+            slot = ("input", name)
+            if isinstance(value, Borrowed):
+                # A decoder brings dozens of these for each token, most of them alike, so this branch calls little.
+                if value.shape != feed.shape or value.dtype is not feed.dtype:
+                    feed = Feed(value.dtype, value.shape)
+                feeds[name], source, memory = feed, value.memory, slots.get(slot)
+                if in_place and _is_usable_in_place(value):
+                    slots[slot] = source
+                    continue
+                if memory is None or memory.nbytes < source.nbytes:
+                    memory = workspace.reserve(slot, source.nbytes)
+                if value.strides is None:
+                    copies.append((memory.address, source.address, source.nbytes))
+                else:
+                    value.copy_to(device, memory.address)
+            elif isinstance(value, np.ndarray):
                 dtype = dtypes.from_numpy(value.dtype)
                 feeds[name] = Feed(dtype, value.shape) if name in hidden else Feed.of(value, dtype)
                 if dtype is STRING:
                     self._held[name], value = value, self._strings.encode(value)
-                self.runtime.device.upload(workspace.reserve(("input", name), value.nbytes).address, value)
-            elif isinstance(value, Borrowed):
-                feeds[name] = Feed(value.dtype, value.shape)
-                if in_place and _is_usable_in_place(value):
-                    workspace.slots["input", name] = value.memory
-                else:
-                    transfers.append((workspace.reserve(("input", name), value.memory.nbytes).address, value))
+                device.upload(workspace.reserve(slot, value.nbytes).address, value)
             else:
                 feeds[name], self._held[name] = Feed.describe(value), value
-        if transfers:
-            self.mover.write_all(transfers)
+        if copies:
+            copy_all(device, copies)
         return feeds
 
     def run(self) -> None:

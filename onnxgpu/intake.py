@@ -22,9 +22,9 @@ class Intake:
         self._graph, self._device, self._inputs = graph, device, inputs_by_name(graph)
         self._required = {info.name for info in graph.inputs}
         self._absent = {info.name: None for info in graph.inputs if is_optional(info)}
-        # The type and shape that last passed unchanged. Inputs that are declared alike, as a cache's are, share them.
+        # The shape and type that last passed unchanged. Inputs that are declared alike, as a cache's are, share them.
         passed: dict[Any, list[Any]] = {}
-        self._passed = {name: passed.setdefault((x.type, x.shape), [None]) for name, x in self._inputs.items()}
+        self._passed = {name: passed.setdefault((x.type, x.shape), [None, None]) for name, x in self._inputs.items()}
 
     def all_inputs(self, feeds: Mapping[str, Any]) -> dict[str, Datum]:
         """An optional input that is left out is empty."""
@@ -37,25 +37,27 @@ class Intake:
 
     def some_inputs(self, feeds: Mapping[str, Any]) -> dict[str, Datum]:
         """In the model's order."""
-        return {name: self._input(info, feeds[name]) for name, info in self._inputs.items() if name in feeds}
+        accepted: dict[str, Datum] = {}
+        for name, passed in self._passed.items():
+            if name not in feeds:
+                continue
+            value = feeds[name]
+            is_own = type(value) is DeviceArray and value.device is self._device
+            if not is_own and type(value) is not np.ndarray:
+                accepted[name] = self._value(info := self._inputs[name], value, info.type)
+            elif value.shape == passed[0] and value.dtype is passed[1]:
+                accepted[name] = value.borrowed if is_own else value
+            else:
+                accepted[name] = self._value(info := self._inputs[name], value, info.type)
+                if is_own or accepted[name] is value:
+                    passed[:] = value.shape, value.dtype
+        return accepted
 
     def numbers(self, value: Any) -> Datum:
         """An array that is not yet any input's."""
         accepted = self._value(ValueInfo("array", None, None, ""), value, "")
         if isinstance(accepted, np.ndarray) and accepted.dtype == object:
             raise InputError("only arrays of numbers can stand on the device; pass strings to run as they are")
-        return accepted
-
-    def _input(self, info: ValueInfo, value: Any) -> Datum:
-        is_own = type(value) is DeviceArray and value.device is self._device
-        if not is_own and type(value) is not np.ndarray:
-            return self._value(info, value, info.type)
-        passed, traits = self._passed[info.name], (value.dtype, value.shape)
-        if passed[0] == traits:
-            return value.borrowed() if is_own else value  # type: ignore[no-any-return]
-        accepted = self._value(info, value, info.type)
-        if is_own or accepted is value:
-            passed[0] = traits
         return accepted
 
     def _value(self, info: ValueInfo, value: Any, declared: str) -> Datum:

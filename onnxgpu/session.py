@@ -18,7 +18,6 @@ from onnxgpu.intake import Intake
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.planner import Planner, size_name
-from onnxgpu.planner.store import PlanStore
 from onnxgpu.runtime.arrays import DeviceArray, lock_of
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.devices import open_device
@@ -108,7 +107,7 @@ class Session:
         self._positions = {name: position for position, name in enumerate(names)}
         self._all_positions = [self._positions[info.name] for info in self._outputs]
         self._planner = Planner(graph, names, options, free_sizes)
-        self._planner.store = PlanStore.for_model(graph)
+        self._planner.open_store()
         with self.device:
             runtime = Runtime(self.device, options, cuda_graph, memory_limit, progress)
         self.statistics: Statistics = runtime.statistics

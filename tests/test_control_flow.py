@@ -1,5 +1,6 @@
 """If, Loop and Scan."""
 
+import gc
 import itertools
 import os
 import signal
@@ -162,6 +163,7 @@ def test_ctrl_c_ends_an_endless_loop(device):
         timer.cancel()
         signal.signal(signal.SIGINT, handler)
     session.check(n=i64(3), x=random(20))
+    assert gc.isenabled()
 
 
 def running_sum():

@@ -5,7 +5,12 @@ import uuid
 import numpy as np
 import pytest
 
+from onnxgpu.ir.dtypes import BFLOAT16, FLOAT32
+from onnxgpu.ir.expr import TRUE, symbol
+from onnxgpu.ir.scalar import const
 from onnxgpu.ops import registry
+from onnxgpu.plan.codec import Codec, CodecError
+from onnxgpu.plan.data import Buffer
 from onnxgpu.planner import store
 from onnxgpu.runtime import cache
 from tests.graphs import node, random
@@ -34,7 +39,7 @@ def test_a_fixed_size_gets_only_its_own_plan(device):
     small, large = {"x": random(32, 8)}, {"x": random(35, 8)}
     assert [plans(ROWS, device, small, large) for _ in range(2)] == [2, 0]
     assert [plans(ROWS, device, large) for _ in range(2)] == [1, 0]
-    assert plans(ROWS, device, {"x": random(37, 8)}, dynamic=["n"]) == 0
+    assert [plans(ROWS, device, feeds, dynamic=["n"]) for feeds in (large, {"x": random(37, 8)})] == [1, 0]
     assert plans(ROWS, device, small, disable=["reuse"]) == 1
 
 
@@ -72,9 +77,30 @@ def test_a_model_with_an_operator_from_outside_is_not_stored(device, monkeypatch
     assert [plans(model([node("Neg", "x", "y")], "x"), device, {"x": random(24)}) for _ in range(2)] == [1, 1]
 
 
-def test_a_damaged_entry_is_made_again(device):
+@pytest.mark.parametrize("has_checksum", [False, True])
+def test_a_damaged_entry_is_made_again(has_checksum, device):
     with Checked(ROWS, device) as session:
         session.check(x=random(32, 8))
-        (name,) = session._planner._entries.values()
-    cache.path_of(name).write_bytes(cache.path_of(name).read_bytes()[:200])
+        name = session._planner._store.name
+    damaged = cache.read(name)[:-20]
+    cache.write(name, damaged) if has_checksum else cache.path_of(name).write_bytes(damaged)
     assert [plans(ROWS, device, {"x": random(32, 8)}) for _ in range(2)] == [1, 0]
+
+
+def test_the_codec_keeps_identities_and_exact_values():
+    weight, size = random(3), symbol("n", low=1, high=99)
+    expressions = (TRUE, (size * size + 3) // 2, symbol("v", FLOAT32).eq(const(-0.0, FLOAT32)), const(np.nan, FLOAT32))
+    one, twin = (Buffer("constant", size, "weight-0", weight) for _ in range(2))
+    numbers, derived = [0, 0.0, -0.0, False, 2**64 - 1, -np.inf], random(2, 3, dtype=BFLOAT16.numpy).T
+    codec = Codec([weight])
+    back = codec.decode(codec.encode((expressions, [one, twin, one], numbers, {"array": derived})))
+    assert all(a is b for a, b in zip(back[0], expressions, strict=True))
+    assert (back[1][0] is back[1][2], back[1][0] is back[1][1], back[1][0].array is weight) == (True, False, True)
+    assert repr(back[2]) == repr(numbers)
+    np.testing.assert_array_equal(back[3]["array"], derived, strict=True)
+
+
+@pytest.mark.parametrize("text", ["", "[0,[]]", '[1,["ls",["Popen",0]]]', '[1,[["tuple",5]]]'])
+def test_the_codec_refuses_what_is_not_a_plan(text):
+    with pytest.raises(CodecError):
+        Codec([]).decode(text)

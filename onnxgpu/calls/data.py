@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,12 @@ def nbytes_of(array: Array) -> int:
 
 def is_on_device(value: Datum) -> bool:
     return any(map(is_on_device, value)) if isinstance(value, list) else isinstance(value, Borrowed)
+
+
+def _copied(value: Datum, copy_array: Callable[[Array], Any]) -> Any:
+    if isinstance(value, list):
+        return [_copied(item, copy_array) for item in value]
+    return None if value is None else dict(value) if isinstance(value, dict) else copy_array(value)
 
 
 class Mover:
@@ -84,14 +90,14 @@ class Mover:
         """New arrays on the host. It waits for the device only if something is there."""
         transfers: list[tuple[Memory, NDArray[Any]]] = []
 
-        def fetch(value: Datum) -> Any:
-            if isinstance(value, Borrowed):
-                dense = value if value.strides is None else self.copy(value)
-                transfers.append((dense.memory, np.empty(value.shape, value.dtype.numpy)))
-                return transfers[-1][1]
-            return list(map(fetch, value)) if isinstance(value, list) else None if value is None else value.copy()
+        def fetch(array: Array) -> NDArray[Any]:
+            if isinstance(array, np.ndarray):
+                return array.copy()
+            dense = array if array.strides is None else self.copy(array)
+            transfers.append((dense.memory, np.empty(array.shape, array.dtype.numpy)))
+            return transfers[-1][1]
 
-        fetched = list(map(fetch, values))
+        fetched = [_copied(value, fetch) for value in values]
         if transfers:
             self._device.download([(memory.address, array) for memory, array in transfers])
             self._runtime.faults.check()
@@ -101,16 +107,14 @@ class Mover:
         """New `DeviceArray`s for a caller. Strings and maps are copied on the host."""
         transfers: list[tuple[int, Array]] = []
 
-        def send(value: Datum) -> Any:
-            if isinstance(value, list):
-                return list(map(send, value))
-            if not isinstance(value, (Borrowed, np.ndarray)) or (dtype := dtype_of(value)) is dtypes.STRING:
-                return None if value is None else value.copy()  # type: ignore[union-attr]
-            memory = self.allocate(nbytes_of(value))
-            transfers.append((memory.address, value))
-            return DeviceArray(self._device, memory, dtype, value.shape)
+        def send(array: Array) -> DeviceArray | NDArray[Any]:
+            if isinstance(array, np.ndarray) and array.dtype == object:
+                return array.copy()
+            memory = self.allocate(nbytes_of(array))
+            transfers.append((memory.address, array))
+            return DeviceArray(self._device, memory, dtype_of(array), array.shape)
 
-        sent = list(map(send, values))
+        sent = [_copied(value, send) for value in values]
         self.write_all(transfers)
         return sent
 

@@ -50,8 +50,8 @@ def size_name(input_name: str, axis: int) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def size_names(input_name: str, rank: int) -> tuple[str, ...]:
-    return tuple(size_name(input_name, axis) for axis in range(rank))
+def size_names(input_names: tuple[str, ...], ranks: tuple[int, ...]) -> tuple[str, ...]:
+    return tuple(size_name(name, axis) for name, rank in zip(input_names, ranks, strict=True) for axis in range(rank))
 
 
 def kind_name(input_name: str) -> str:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import hashlib
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.ir.expr import Number
-from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.loader import Graph
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.plan.options import Options
@@ -26,12 +28,13 @@ from onnxgpu.planner.feed import (
     size_name,
     size_names,
 )
-from onnxgpu.planner.store import PlanStore
+from onnxgpu.planner.store import PlanStore, collecting
 from onnxgpu.planner.trace import MOST_SUCCESSORS, Outline, Trace
 
 __all__ = ["MOST_HOST_ELEMENTS", "Feed", "Planner", "all_constants", "size_name"]
 
 MOST_PLANS_OF_A_BODY = 64
+_shape_of = operator.attrgetter("shape")
 
 
 class Planner:
@@ -41,9 +44,9 @@ class Planner:
         self.graph, self.outputs, self.options = graph, tuple(outputs), options
         self.roots: dict[Any, list[Segment]] = {}  # by the inputs' signature
         self.bodies: dict[str, dict[Any, Planner]] = {}  # by node, then by the outer constants that the body reads
-        self.store: PlanStore | None = None
+        self._store: PlanStore | None = None
         self._place: tuple[object, ...] = ()  # of a body within its model
-        self._entries: weakref.WeakKeyDictionary[Segment, str] = weakref.WeakKeyDictionary()  # of first segments
+        self._situations: weakref.WeakKeyDictionary[Segment, str] = weakref.WeakKeyDictionary()  # of first segments
         self._free = set(dynamic)
         self._first_values: dict[str, Number] = {}
         self._read_inputs: set[str] = set()
@@ -52,12 +55,12 @@ class Planner:
         self.strings = StringTable(text for array in constants if array.dtype == object for text in array.flat)
 
     def symbols(self, feeds: Mapping[str, Feed]) -> dict[str, Number]:
-        """What guards may ask about these inputs."""
-        values: dict[str, Number] = {}
-        for name, feed in feeds.items():
-            values.update(zip(size_names(name, len(feed.shape)), feed.shape, strict=True))
-            if name in self._read_inputs:
-                values.update(element_values(name, feed))
+        """What guards may ask about these inputs. Every run asks, so the loops are left to built-ins."""
+        shapes = list(map(_shape_of, feeds.values()))
+        names = size_names(tuple(feeds), tuple(map(len, shapes)))
+        values: dict[str, Number] = dict(zip(names, itertools.chain(*shapes), strict=True))
+        for name in filter(self._read_inputs.__contains__, feeds) if self._read_inputs else ():
+            values.update(element_values(name, feeds[name]))
         return values
 
     def result_symbols(self, results: Mapping[str, Feed]) -> dict[str, Number]:
@@ -65,7 +68,8 @@ class Planner:
         return {kind_name(name): feed.kind for name, feed in results.items()} | self.symbols(results)
 
     def first_segments(self, feeds: Mapping[str, Feed], is_specialised: bool) -> list[Segment]:
-        return self.roots.setdefault((is_specialised, *feeds, *[feed.kind for feed in feeds.values()]), [])
+        dtypes, shapes, _, are_absent = zip(*feeds.values(), strict=True) if feeds else ((), (), (), ())
+        return self.roots.setdefault((is_specialised, *feeds, *dtypes, *map(len, shapes), *are_absent), [])
 
     def extend(
         self,
@@ -82,47 +86,56 @@ class Planner:
         """
         if not is_specialised:
             self.observe(feeds)
-        Trace(self, feeds, {} if results is None else results, values, path, run, is_specialised).run()
+        collects = gc.isenabled()
 
-    def _entry_name(self, store: PlanStore, feeds: Mapping[str, Feed], is_specialised: bool) -> str:
-        """A size that is a symbol stays out of the name, and one that is fixed never gets a symbolic plan."""
-        free = self.free_symbols(feeds if is_specialised else {})
+        def run_segment(segment: Segment) -> None:
+            with collecting(collects and segment.call is not None):  # a loop may run for hours
+                run(segment)
+
+        with collecting(False):
+            Trace(self, feeds, {} if results is None else results, values, path, run_segment, is_specialised).run()
+
+    def open_store(self) -> None:
+        """From now on, plans are kept in the disk cache and taken from it."""
+        options = dataclasses.replace(self.options, disabled=frozenset()), sorted(self.options.disabled)
+        self._store = PlanStore.for_model(self.graph, (self.outputs, options, sorted(self._free)))
+
+    def _situation(self, feeds: Mapping[str, Feed], is_specialised: bool) -> str:
+        """Only plans from the same situation are taken, so a size that is fixed now never gets a symbolic plan."""
+        free = frozenset() if is_specialised else self._free
         sizes = [
             (name, feed.kind, [None if size_name(name, axis) in free else n for axis, n in enumerate(feed.shape)])
             for name, feed in feeds.items()
         ]
-        options = dataclasses.replace(self.options, disabled=frozenset()), sorted(self.options.disabled)
-        free_values = [
-            x for name, feed in feeds.items() for x in element_values(name, feed) if x in free and not is_specialised
-        ]
-        return store.entry_name(self._place, self.outputs, options, is_specialised, sizes, free_values)
+        free_values = [x for name, feed in feeds.items() for x in element_values(name, feed) if x in free]
+        return hashlib.sha256(ascii((self._place, is_specialised, sizes, free_values)).encode()).hexdigest()[:32]
 
     def recall(self, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
         """Takes a first segment that admits these inputs from the store, with its successors, if there is one."""
-        if self.store is None:
+        if self._store is None:
             return False
         if not is_specialised:
             self.observe(feeds)
-        name, values = self._entry_name(self.store, feeds, is_specialised), self.symbols(feeds)
-        for input_name, feed in feeds.items():
-            values.update(element_values(input_name, feed))
-        evaluate = Evaluator(values)
-        stored = next((x for x in self.store.candidates(name) if all(map(evaluate, x.guards))), None)
-        if stored is None:
+        situation, values = self._situation(feeds, is_specialised), self.symbols(feeds)
+        for name, feed in feeds.items():
+            values.update(element_values(name, feed))
+        if (found := self._store.take(situation, values)) is None:
             return False
-        self._read_inputs.update(stored.read_inputs)
-        for input_name in stored.read_inputs.intersection(feeds):
-            self.note_read(input_name, feeds[input_name])
+        first, read_inputs = found
+        self._read_inputs.update(read_inputs)
+        for name in read_inputs.intersection(feeds):
+            self.note_read(name, feeds[name])
         siblings = self.first_segments(feeds, is_specialised)
-        siblings[:] = [*siblings[1 - MOST_SUCCESSORS :], self.store.segment(stored)]
-        self._entries[siblings[-1]] = name
+        siblings[:] = [*siblings[1 - MOST_SUCCESSORS :], first]
+        self._situations[first] = situation
         return True
 
     def remember(self, first: Segment, feeds: Mapping[str, Feed], is_specialised: bool) -> None:
         """Stores a first segment that is new, or has new successors."""
-        if self.store is not None:
-            name = self._entries.setdefault(first, self._entry_name(self.store, feeds, is_specialised))
-            self.store.save(name, first, frozenset(self._read_inputs))
+        if self._store is not None:
+            situation = self._situations.setdefault(first, self._situation(feeds, is_specialised))
+            with collecting(False):
+                self._store.save(situation, first, frozenset(self._read_inputs))
 
     def outline(self, feeds: Mapping[str, Feed]) -> list[Feed] | None:
         """The outputs' types and shapes, if they can be told without running anything."""
@@ -156,7 +169,7 @@ class Planner:
                 del known[next(iter(known))]
             counter = [element_name(body.counter, 0)] if body.counter else []
             known[key] = Planner(body.graph, [info.name for info in body.graph.outputs], self.options, counter)
-            known[key].store, known[key]._place = self.store, (*self._place, node, key)
+            known[key]._store, known[key]._place = self._store, (*self._place, node, key)
             known[key]._weights = self._weights  # the device holds each weight once, under one key
         known[key]._free.update(size_name(*axis) for axis in body.free_axes)
         return known[key]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
-import io
+import itertools
 import os
-import pickle
 import sys
 import zlib
 from collections.abc import Iterator
@@ -18,25 +18,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from onnxgpu.ir.expr import Expr
+from onnxgpu.codegen.group import Storage
+from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.loader import Graph, Node
 from onnxgpu.ops.registry import lowering_for
+from onnxgpu.plan.codec import Codec, CodecError
 from onnxgpu.plan.data import Segment
 from onnxgpu.runtime import cache
 
 FEWEST_NODES = 32  # a smaller model is planned about as quickly as it is looked up
-MOST_PLANS_IN_AN_ENTRY = 8
-MOST_PLAN_BYTES = 16 << 20
+MOST_PLANS = 32  # of one model and setting
+_EAGER_BYTES = 1 << 20
 _CHUNK_BYTES = 4 << 20
 _OWN_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "com.microsoft")
 
 
-class Stored(NamedTuple):
-    """A first segment with its successors. They stay pickled until the guards are seen to hold."""
-
-    guards: tuple[Expr, ...]
-    read_inputs: frozenset[str]
-    pickled: bytes
+class _Stored(NamedTuple):
+    situation: bytes
+    conditions: bytes  # the first segment's guards, and the inputs that planning has read
+    segments: bytes
 
 
 def _graphs(graph: Graph) -> Iterator[Graph]:
@@ -103,63 +103,64 @@ def _digest(graphs: list[Graph]) -> str:
 
 
 class PlanStore:
-    """For one model. A stored plan refers to the model's weights and nodes by their numbers."""
+    """One cache entry, with the plans of one model under one `setting`: three lines for each, the newest first."""
 
-    def __init__(self, graphs: list[Graph]) -> None:
-        self._parts = [part for graph in graphs for part in (*graph.constants.values(), *graph.nodes)]
-        self._numbers = {id(part): number for number, part in enumerate(self._parts)}
-        self._model = _digest(graphs)
+    def __init__(self, graphs: list[Graph], setting: object) -> None:
+        weights = [array for graph in graphs for array in graph.constants.values()]  # the nth is "weight-n"
+        self._codec = Codec([*weights, *(node for graph in graphs for node in graph.nodes)], [Storage])
+        self.name = cache.key_for(_code_version(), _digest(graphs), ascii(setting)) + ".plan"
+        self._plans = self._read()
+        # Decoding now spares the runs a pause. Older plans wait until they are wanted.
+        spent = itertools.accumulate(len(x.segments) for x in self._plans)
+        eager = [x for x, nbytes in zip(self._plans, spent, strict=True) if nbytes - len(x.segments) < _EAGER_BYTES]
+        self._decoded = {x: (self._decode(x.conditions), self._decode(x.segments)) for x in eager}
 
     @classmethod
-    def for_model(cls, graph: Graph) -> PlanStore | None:
+    def for_model(cls, graph: Graph, setting: object) -> PlanStore | None:
         graphs = list(_graphs(graph))
         nodes = [node for each in graphs for node in each.nodes]
         is_wanted = os.environ.get("ONNXGPU_CACHE_PLANS") != "0" and len(nodes) >= FEWEST_NODES
-        return cls(graphs) if is_wanted and all(map(_is_built_in, nodes)) else None
+        return cls(graphs, setting) if is_wanted and all(map(_is_built_in, nodes)) else None
 
-    def entry_name(self, *situation: object) -> str:
-        return cache.key_for(_code_version(), self._model, ascii(situation)) + ".plan"
+    def _read(self) -> list[_Stored]:
+        lines = (cache.read(self.name) or b"").split(b"\n")
+        return [_Stored(*each) for each in zip(lines[::3], lines[1::3], lines[2::3], strict=False)]
 
-    def candidates(self, name: str) -> list[Stored]:
-        entry = cache.read(name)
-        return [] if entry is None else pickle.loads(entry)  # type: ignore[no-any-return]
+    def _decode(self, text: bytes) -> Any:
+        with contextlib.suppress(CodecError), collecting(False):
+            return self._codec.decode(text)
+        return None
 
-    def segment(self, stored: Stored) -> Segment:
-        return _Unpickler(stored.pickled, self._parts).load()  # type: ignore[no-any-return]
+    def take(self, situation: str, values: Values) -> tuple[Segment, frozenset[str]] | None:
+        """A first segment whose guards hold, with its successors; and the inputs whose values those ask for."""
+        evaluate = Evaluator(values)
+        for stored in (x for x in self._plans if x.situation == situation.encode()):
+            conditions, first = self._decoded.get(stored) or (self._decode(stored.conditions), None)
+            if conditions is not None and all(map(evaluate, conditions[0])):
+                self._decoded.pop(stored, None)
+                if (first := first or self._decode(stored.segments)) is not None:
+                    return first, conditions[1]
+        return None
 
-    def save(self, name: str, first: Segment, read_inputs: frozenset[str]) -> None:
-        file = io.BytesIO()
-        # A path of hundreds of segments nests too deeply. Such a plan is made again instead.
-        with contextlib.suppress(RecursionError, _TooLargeError):
-            _Pickler(file, self._numbers).dump(first)
-            if file.tell() <= MOST_PLAN_BYTES:
-                others = [x for x in self.candidates(name) if x.guards != first.guards]
-                plans = [*others, Stored(first.guards, read_inputs, file.getvalue())]
-                cache.write(name, pickle.dumps(plans[-MOST_PLANS_IN_AN_ENTRY:]))
-
-
-class _TooLargeError(Exception):
-    pass
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, numbers: dict[int, int]) -> None:
-        super().__init__(file)
-        self._numbers, self._array_bytes = numbers, 0
-
-    def persistent_id(self, value: Any) -> int | None:
-        number = self._numbers.get(id(value))
-        if number is None and type(value) is np.ndarray:  # one that lowering has derived from the weights
-            self._array_bytes += value.nbytes
-            if self._array_bytes > MOST_PLAN_BYTES:
-                raise _TooLargeError
-        return number
+    def save(self, situation: str, first: Segment, read_inputs: frozenset[str]) -> None:
+        """A plan that cannot be written is made again the next time."""
+        with contextlib.suppress(CodecError):
+            label = cache.key_for(repr(first.guards))  # a plan that has grown replaces its earlier self
+            conditions, segments = self._codec.encode((first.guards, read_inputs, label)), self._codec.encode(first)
+            new = _Stored(situation.encode(), conditions.encode(), segments.encode())
+            others = [x for x in self._read() if x.situation != new.situation or label.encode() not in x.conditions]
+            cache.write(self.name, b"\n".join(itertools.chain(new, *others[: MOST_PLANS - 1])))
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, parts: list[Any]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._parts = parts
-
-    def persistent_load(self, number: int) -> Any:
-        return self._parts[number]
+@contextlib.contextmanager
+def collecting(is_enabled: bool) -> Iterator[None]:
+    """Planning makes a great many objects and hardly any garbage, which the collector would search again and again."""
+    if gc.isenabled() == is_enabled:  # then it restores nothing, which could undo another thread's restoring
+        yield
+        return
+    change, restore = (gc.enable, gc.disable) if is_enabled else (gc.disable, gc.enable)
+    change()
+    try:
+        yield
+    finally:
+        restore()

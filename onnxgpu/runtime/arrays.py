@@ -90,13 +90,11 @@ class DeviceArray:
         """`memory` is exactly as large as the array."""
         self.device, self.memory, self.shape = device, memory, shape
         self.dtype, self._element = dtype.numpy, dtype
+        self.borrowed = Borrowed(memory, dtype, shape)  # made now, while the device is still busy with the array
 
     @property
     def nbytes(self) -> int:
         return self.memory.nbytes
-
-    def borrowed(self) -> Borrowed:
-        return Borrowed(self.memory, self._element, self.shape)
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the work before it has ended."""
@@ -195,7 +193,7 @@ def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
         if value.device is not device:  # another session's, whose lock must not be waited for while this one's is held
             value.device.has_shared_memory = True
             value.device.hold_back_stream(device.stream)
-        return value.borrowed()
+        return value.borrowed
     where = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else None
     if (where[0] not in (_CUDA, _CUDA_MANAGED)) if where else not hasattr(value, "__cuda_array_interface__"):
         return None
