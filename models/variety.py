@@ -16,7 +16,7 @@ from models.variety_check import ERROR_LIMITS, Outcome
 from models.workers import Failure, Worker
 
 NAMES = (
-    *("llama", "t5", "deberta", "whisper", "wav2vec2", "swin", "convnext"),
+    *("llama", "llama_cached", "t5", "deberta", "whisper", "wav2vec2", "swin", "convnext"),
     *("efficientnet", "densenet", "unet", "segmenter", "tagger", "detector"),
 )
 EXPORTERS = ("dynamo", "traced")

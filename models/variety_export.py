@@ -43,6 +43,13 @@ TEXT_PAIR = Inlet(
     lambda step: _text(step) | {"decoder_input_ids": _ids(step, (5, 6, 7))},
     TEXT.axes | {"decoder_input_ids": {0: "batch", 1: "answer"}},
 )
+CONTINUATION = Inlet(
+    lambda step: {
+        "input_ids": _ids(step, (2, 1, 1)),
+        **{name: torch.randn(BATCHES[step], 2, LENGTHS[step], 32) for name in ("keys", "values")},
+    },
+    {"input_ids": _SEQUENCE, **{name: {0: "batch", 2: "past"} for name in ("keys", "values")}},
+)
 WORDS = Inlet(lambda step: {"ids": _ids(step)}, {"ids": _SEQUENCE})
 NINE_WORDS = Inlet(lambda step: {"ids": _ids(step, (9, 9, 9))}, {"ids": {0: "batch"}})
 WAVES = Inlet(
@@ -60,8 +67,9 @@ LATENTS = Inlet(
     {"latent": _PICTURE, "step": {0: "batch"}},
 )
 
-_SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
+_SMALL: dict[str, Any] = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
 _SMALL_TEXT = _SMALL | {"vocab_size": 100, "initializer_range": 0.1}
+_LLAMA = _SMALL_TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 
 
 def _transformer(kind: str, inlet: Inlet, part: str = "", **settings: Any) -> tuple[Callable[[], Any], Inlet]:
@@ -76,6 +84,10 @@ def _transformer(kind: str, inlet: Inlet, part: str = "", **settings: Any) -> tu
     return build, inlet
 
 
+def _llama_with_cache() -> torch.nn.Module:
+    return variety_modules.OneLayerWithCache(transformers.LlamaForCausalLM(transformers.LlamaConfig(**_LLAMA)))
+
+
 def _convnext() -> torch.nn.Module:
     blocks = [convnext.CNBlockConfig(32, 64, 1), convnext.CNBlockConfig(64, None, 1)]
     return convnext.ConvNeXt(blocks, layer_scale=1.0, num_classes=10)
@@ -87,9 +99,8 @@ def _efficientnet() -> torch.nn.Module:
 
 
 ARCHITECTURES: dict[str, tuple[Callable[[], Any], Inlet]] = {
-    "llama": _transformer(
-        "llama", TEXT, **_SMALL_TEXT | {"num_attention_heads": 4}, num_key_value_heads=2, head_dim=32
-    ),
+    "llama": _transformer("llama", TEXT, **_LLAMA),
+    "llama_cached": (_llama_with_cache, CONTINUATION),
     "t5": _transformer("t5", TEXT_PAIR, vocab_size=100, d_model=64, d_kv=32, d_ff=128, num_layers=1, num_heads=2),
     "deberta": _transformer(
         "deberta-v2", TEXT, **_SMALL_TEXT, relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"]

@@ -7,6 +7,17 @@ import torchvision
 from torch import nn
 from torch.nn import functional
 
+from models.decoder_torch import WithCache
+
+
+class OneLayerWithCache(nn.Module):
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        self.decoder = WithCache(decoder)
+
+    def forward(self, input_ids: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.decoder(input_ids, [keys, values]))
+
 
 class UNet(nn.Module):
     """One level of a diffusion U-Net: GroupNorm, a time embedding, attention over pixels and a skip connection."""

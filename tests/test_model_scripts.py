@@ -13,7 +13,9 @@ from models.cells import Cell, Sample, load_samples, save_samples
 from models.measure import Measurement, accuracy_steps
 from models.oracle import worst_error
 from models.published_measure import check_accuracy, time_unseen
+from models.variety_check import check
 from models.workers import Failure, Worker
+from tests import graphs
 from tests.small_models import model, node
 
 CELL = Cell("bert", 1, "float32")
@@ -107,3 +109,14 @@ def test_a_shrunk_model_keeps_its_graph_and_about_its_weights(tmp_path, capsys):
 def test_the_worst_error_does_not_hide_a_nan():
     ones = np.ones(2)
     assert np.isnan(worst_error([2 * ones, np.nan * ones], [ones, ones]))
+
+
+@pytest.mark.parametrize(("lengths", "late_plans"), [((3, 5, 7), 0), ((3, 3, 7), 1)])
+def test_the_variety_check_fails_a_plan_at_the_last_size(tmp_path, device, lengths, late_plans):
+    pytest.importorskip("onnxruntime")
+    path, inputs = tmp_path / "m.onnx", [graphs.random(length) for length in lengths]
+    free = graphs.model_of([graphs.node("Exp", "x", "y")], {"x": inputs[0]}, free={"x": ["length"]})
+    path.write_bytes(free.SerializeToString())
+    np.savez(path.with_suffix(".npz"), **{f"{step}.x": x for step, x in enumerate(inputs)})
+    outcome = check(path, "fp32", {"device": device})
+    assert (len(outcome.errors), outcome.late_plans, outcome.passed) == (3, late_plans, not late_plans)
