@@ -7,6 +7,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import onnx
+
+from onnxgpu import plugins
 from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Node, check_node, function_body
@@ -39,6 +42,8 @@ def op(*names: str, since: int = 1, domain: str = "", any_value: bool = False) -
 
 
 def lowering_for(node: Node) -> Lowering | None:
+    if (node.domain, node.op_type) not in LOWERINGS and not onnx.defs.has(node.op_type, node.domain):
+        plugins.find(node.domain, node.op_type)  # an installed package may register it
     versions = LOWERINGS.get((node.domain, node.op_type), {})
     since = max((since for since in versions if since <= node.opset), default=None)
     return None if since is None else versions[since]
@@ -61,7 +66,10 @@ def refusal(node: Node) -> str:
     if node.domain in TRAINING_DOMAINS:
         return f"{node.op_type} is a training operator, and onnxgpu only runs inference; export the model for inference"
     domain = f" of domain {node.domain!r}" if node.domain else ""
-    return f"the operator {node.op_type}{domain} (opset {node.opset}) is not supported; export the model without it"
+    remedy = "export the model without it"
+    if not onnx.defs.has(node.op_type, node.domain):
+        remedy += ", or register it as a custom operator and name that file with --plugin"
+    return f"the operator {node.op_type}{domain} (opset {node.opset}) is not supported; {remedy}"
 
 
 def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -58,8 +58,9 @@ def _code_version() -> str:
 
 def _is_built_in(node: Node) -> bool:
     """The code of a user's operator could change unseen."""
-    function = lowering_for(node)
-    module = "onnxgpu.ops." if function is None else getattr(function, "__module__", "")
+    if (function := lowering_for(node)) is None:
+        return onnx.defs.has(node.op_type, node.domain)
+    module = getattr(function, "__module__", "")
     return node.domain in _OWN_DOMAINS and module.startswith("onnxgpu.ops.") and ".user_" not in module
 
 
