@@ -35,6 +35,9 @@ class CallbackLaunch(Launch):
     callback: Callback | None = None
 
 
+PLAN_CLASSES = (Operand, Callback, CallbackLaunch)  # what a `Codec` must be given to write a plan with a callback
+
+
 def callback_of(launch: Launch) -> Callback | None:
     return launch.callback if isinstance(launch, CallbackLaunch) else None
 
