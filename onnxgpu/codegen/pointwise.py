@@ -59,10 +59,8 @@ def emit(context: Context, variables: Index, stores: Sequence[Store]) -> Launch:
         lanes = Lanes(count)
         item, element = lanes.spread("item", total)
         run = math.gcd(algebra.content(order[-1].extent), 4 * max(count, 4)) if is_transpose else 0
-        if run >= max(count, 4):
-            place = _interleaved(order, read_order[0], run, element)
-        else:
-            place = in_order(order, element)
+        has_runs = run >= max(count, 4)
+        place = _interleaved(order, read_order[0], run, element) if has_runs else in_order(order, element)
         placed = [store.placed(place) for store in stores]
         if lanes.start_of(placed[0].offset) is not None:
             break

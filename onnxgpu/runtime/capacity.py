@@ -24,8 +24,8 @@ def _eighths(value: int) -> int:
     return value + -value % max(1, _power_of_two(value) // 16)
 
 
-# Ways to round a symbol up, the most generous first: the top of its range, the bottom, and the factor by which grids may
-# grow. A value of 1 or 2 is likely to stay small, as a batch or a decoder's new tokens do.
+# Ways to round a symbol up, the most generous first: the top of its range, the bottom, and the factor by which grids
+# may grow. A value of 1 or 2 is likely to stay small, as a batch or a decoder's new tokens do.
 _ROUNDINGS: tuple[tuple[Callable[[int], int], Callable[[int], int], int], ...] = (
     (lambda value: 64 if value <= 2 else max(512, 4 * _power_of_two(value)), lambda _: 0, 1),
     (lambda value: max(64, _power_of_two(value)), lambda top: 0 if top == 64 else top // 2, 2),
