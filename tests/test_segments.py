@@ -13,7 +13,7 @@ from onnxgpu.ir import build, views
 from onnxgpu.ir.sizes import current
 from onnxgpu.ops import registry
 from tests.graphs import model_of, node, random
-from tests.subgraphs import Checked, assert_same_value, i64, model, subgraph
+from tests.subgraphs import Checked, assert_same_value, i64, model, subgraph, tensor
 
 SELECTING = model(
     [
@@ -131,6 +131,19 @@ def test_values_sizes_and_branches_change_in_every_order(device):
         with Checked(branching(), device) as session:
             for number in order * 2:
                 assert_same_value(session.run(None, runs[number]), wanted[number])
+
+
+def test_sizes_that_are_equal_when_a_branch_is_first_taken_may_differ_later(device):
+    then, otherwise = (subgraph([node(op, "b", op)], "", op) for op in ("Neg", "Abs"))
+    nodes = [
+        node("ReduceMax", "a", "top", keepdims=0),
+        node("Less", "top bound", "c"),
+        node("If", "c", "y", then_branch=then, else_branch=otherwise),
+    ]
+    inputs = {"a": tensor(shape=[None]), "b": tensor(shape=[None]), "bound": tensor()}
+    session = Checked(model(nodes, inputs), device, dynamic=["a", "b"])
+    for length, bound in ((25, 99), (20, -99), (25, -99)):
+        session.check(a=random(20), b=random(length), bound=np.array(bound, np.float32))
 
 
 def test_a_binding_follows_branches_and_counts(device):

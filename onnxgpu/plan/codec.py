@@ -48,7 +48,8 @@ class Codec:
             "dtype": dtypes.from_name,
             "array": _array,
             "expr": _expression,
-        } | {kind.__name__: kind for kind in known}
+            **{kind.__name__: kind for kind in known},
+        }
 
     def encode(self, value: object) -> str:
         table = _Table(self._positions, self._fields)

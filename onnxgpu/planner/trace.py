@@ -10,7 +10,7 @@ from onnxgpu.codegen.group import Storage
 from onnxgpu.errors import Error
 from onnxgpu.ir import build
 from onnxgpu.ir.dtypes import BOOL, INT64, STRING, UINT64, DType
-from onnxgpu.ir.expr import Number, symbol
+from onnxgpu.ir.expr import Expr, Number, symbol
 from onnxgpu.ir.sizes import Assumptions, Dim, current
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.loader import Node
@@ -48,6 +48,7 @@ class Trace:
         self.assumptions = Assumptions(values)
         self.lowering = Lowering(self.assumptions, self, planner.strings, planner.options.allows("fusion"))
         self.in_memory: dict[Tensor, Storage] = {}
+        self.unchecked: list[Expr] = []  # what retracing has assumed, for the next new segment to guard
         self.depth = 0
 
     def run(self) -> None:
@@ -137,7 +138,9 @@ class Trace:
             self.path = self.path[: self.depth]  # lowering has gone another way, so the rest is of no use
         if self.depth < len(self.path):
             segment = self.path[self.depth]
-            self.assumptions.take_guards()
+            # At other values lowering may assume more than it did then, such as that two sizes are equal.
+            checked = {guard for earlier in self.path[: self.depth + 1] for guard in earlier.guards}
+            self.unchecked += [guard for guard in self.assumptions.take_guards() if guard not in checked]
             self.lowering.notes.clear()
         else:
             wanted = [tensor_of(x) for x in written.values()]
@@ -195,7 +198,7 @@ class Trace:
 
     def _finish(self, emitted: Emitted, **fields: Any) -> Segment:
         segment = Segment(
-            self.assumptions.take_guards(),
+            (*self.unchecked, *self.assumptions.take_guards()),
             tuple(emitted.prologue),
             tuple(emitted.launches),
             free=self.lowering.free,
@@ -204,6 +207,7 @@ class Trace:
             **fields,
         )
         self.lowering.notes.clear()
+        self.unchecked = []
         self.siblings.append(segment)
         del self.siblings[:-MOST_SUCCESSORS]
         self.run_segment(segment)
