@@ -20,11 +20,12 @@ def generate(path: str, prompt: list[int], count: int, device: str) -> list[int]
         names = [info.name for info in past]
         cache = []
         for info in past:
-            shape = [0 if size == "past" else size for size in info.shape]
+            shape = [size if isinstance(size, int) else 0 for size in info.shape or ()]  # no past yet
             empty = np.zeros(shape, np.float16 if info.type == "tensor(float16)" else np.float32)
             cache.append(session.to_device(empty))  # `run` answers device arrays with device arrays
 
-        tokens, unread = [], prompt
+        tokens: list[int] = []
+        unread = prompt
         while len(tokens) < count:
             logits, *cache = session.run(None, {ids.name: [unread], **dict(zip(names, cache, strict=True))})
             unread = [int(logits.numpy()[0, -1].argmax())]

@@ -68,11 +68,11 @@ LATENTS = Inlet(
 )
 
 _SMALL: dict[str, Any] = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
-_SMALL_TEXT = _SMALL | {"vocab_size": 100, "initializer_range": 0.1}
-_LLAMA = _SMALL_TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_SMALL_TEXT: dict[str, Any] = _SMALL | {"vocab_size": 100, "initializer_range": 0.1}
+_LLAMA: dict[str, Any] = _SMALL_TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 
 
-def _transformer(kind: str, inlet: Inlet, part: str = "", **settings: Any) -> tuple[Callable[[], Any], Inlet]:
+def _transformer(kind: str, inlet: Inlet, part: str = "", /, **settings: Any) -> tuple[Callable[[], Any], Inlet]:
     def build() -> torch.nn.Module:
         config = transformers.AutoConfig.for_model(kind, use_cache=False, **settings)
         # The current exporter fails on these two's use of scaled_dot_product_attention.
