@@ -149,3 +149,13 @@ def test_long_chains_and_long_rows(device):
     nodes = [node("Sin" if i % 2 else "Neg", f"x{i}", f"x{i + 1}") for i in range(400)]
     nodes += [node("Abs", "x400", "a"), node("ReduceSum", "a", "y")]
     assert check(model_of(nodes, feeds), feeds, device, 1e-4).launches < 12
+
+
+def test_a_cache_grows_its_keys_and_values_in_one_launch(device):
+    feeds = {"new": random(2, 2, 16), "keys": random(2, 5, 8), "values": random(2, 5, 8, seed=1)}
+    nodes = [
+        node("Split", "new", "k v", axis=2, num_outputs=2),
+        node("Concat", "keys k", "all_keys", axis=1),
+        node("Concat", "values v", "all_values", axis=1),
+    ]
+    assert check(model_of(nodes, feeds, outputs="all_keys all_values"), feeds, device).launches == 1

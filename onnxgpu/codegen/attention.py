@@ -72,7 +72,7 @@ class Tile:
 _FOR_MANY = (Tile(4, 2, 32), Tile(4, 1, 32), Tile(4, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
 _FOR_SOME = (Tile(8, 1, 64), Tile(4, 1, 64), Tile(4, 1, 128), Tile(4, 1, 32, 2))
 _FOR_FEW = (Tile(4, 1, 32, 4), Tile(2, 1, 32, 4), Tile(4, 1, 64), Tile(4, 1, 32, 2), Tile(2, 1, 16, 2))
-_FOR_ONE_SLAB = (Tile(1, 1, 32, 4), Tile(1, 1, 16, 8), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
+_FOR_ONE_SLAB = (Tile(1, 1, 16, 8), Tile(1, 1, 32, 4), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
 _FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(1, 1, 16))
 SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_LARGE_HEADS))
 

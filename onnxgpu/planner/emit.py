@@ -61,7 +61,7 @@ class _Emitter:
         self.resolve = self.context.resolver()
         cone = Cone(list(destinations), in_memory)
         rewrite(cone, options, assumptions, self.result.remarks)
-        self.groups = fuse(stages_of(cone, assumptions), options.allows("fusion"))
+        self.groups = fuse(stages_of(cone, assumptions), destinations, options.allows("fusion"))
         self.needed = {*destinations, *(tensor for group in self.groups for tensor in group.inputs)}
         self.layouts = Layouts(self.groups, options)
 

@@ -8,7 +8,7 @@ outputs, and softmax and the norms however they are spelled.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from onnxgpu.codegen.group import Reduction
@@ -69,8 +69,8 @@ class _MisplacedError(Exception):
 
 
 class _Fuser:
-    def __init__(self, across_nodes: bool) -> None:
-        self.across_nodes = across_nodes
+    def __init__(self, results: Container[Tensor], across_nodes: bool) -> None:
+        self.results, self.across_nodes = results, across_nodes
         self.groups: dict[Group, None] = {}
         self.home: dict[Tensor, Group] = {}
         self.reducer_of: dict[Expr, Group] = {}  # by a load that its first reduction makes
@@ -86,6 +86,8 @@ class _Fuser:
                 ):
                     return
             if isinstance(stage.primitive, Reduce) and self._join_sibling(stage, loads, producers):
+                return
+            if stage.result in self.results and self._join_other_result(stage, loads, producers):
                 return
         self._start(stage, loads)
 
@@ -145,6 +147,19 @@ class _Fuser:
             and self._may_join(stage, group, producers)
             and self._join(stage, group, _loop_of(stage))
             for group in dict.fromkeys(self.reducer_of[load] for load in loads if load in self.reducer_of)
+        )
+
+    def _join_other_result(self, stage: Stage, loads: Sequence[Expr], producers: Iterable[Group]) -> bool:
+        """Consecutive results of one shape and one source share a kernel, as a cache's keys and values do."""
+        group = next(reversed(self.groups), None)
+        return (
+            group is not None
+            and isinstance(stage.primitive, Map)
+            and (group.anchor, group.columns, group.rows) == (None, (), _loop_of(stage))
+            and all(tensor in self.results for tensor in group.members)
+            and any(load.attr in group.inputs for load in loads)
+            and self._may_join(stage, group, producers)
+            and self._join(stage, group, group.rows)
         )
 
     def _absorb_maps(self, stage: Stage, group: Group, loads: Sequence[Expr]) -> None:
@@ -213,8 +228,8 @@ class _Fuser:
         self.home.update(dict.fromkeys(stage.primitive.outputs, group))
 
 
-def fuse(stages: Iterable[Stage], across_nodes: bool) -> list[Group]:
-    fuser = _Fuser(across_nodes)
+def fuse(stages: Iterable[Stage], results: Container[Tensor], across_nodes: bool) -> list[Group]:
+    fuser = _Fuser(results, across_nodes)
     for stage in stages:
         fuser.add(stage)
     return sorted(fuser.groups, key=lambda group: group.time)

@@ -21,7 +21,8 @@ def copy_all(device: Device, copies: Sequence[tuple[int, int, int]]) -> None:
         return
     device.load((_KERNEL,))
     for first in range(0, len(copies), _MOST_COPIES):
-        fields, pieces = [], 0
+        fields: list[int] = []
+        pieces = 0
         for copy in copies[first : first + _MOST_COPIES]:
             fields += (*copy, pieces)
             pieces += -(-copy[2] // _PIECE_BYTES)
