@@ -17,6 +17,7 @@ from onnxgpu.errors import (
 )
 
 if TYPE_CHECKING:
+    from onnxgpu import custom
     from onnxgpu.runtime.arrays import DeviceArray
     from onnxgpu.session import Binding, Session
 
@@ -36,10 +37,13 @@ __all__ = [
     "Session",
     "UnsupportedError",
     "UsageError",
+    "custom",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "custom":
+        return importlib.import_module("onnxgpu.custom")
     if name not in _LAZY:
         raise AttributeError(f"module 'onnxgpu' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -167,6 +167,10 @@ class Session:
         with self._lock:
             if self._execution is not None:
                 self.device.close()
+                resources = self._execution.runtime.callback_resources  # which a caller's callback may still refer to
+                with self.device:
+                    for held in (resources.handles, resources.scratch, resources.retired):
+                        held.clear()
                 self._execution = None
                 for binding in self._bindings:
                     binding._execution = None

@@ -1,6 +1,9 @@
 """Session and Binding: inputs, outputs, device arrays and errors."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -220,6 +223,11 @@ def test_an_index_fault_surfaces_once(device):
 def test_numpy_shares_an_array_of_the_host_device():
     shared = np.from_dlpack(on_device(FEEDS["x"], "host"))
     assert_identical([shared], [FEEDS["x"]])
+
+
+def test_a_bare_import_is_light_and_reaches_everything():
+    code = "import sys, onnxgpu; assert 'onnx' not in sys.modules; [getattr(onnxgpu, name) for name in onnxgpu.__all__]"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(onnxgpu.__file__).parent.parent)
 
 
 def test_the_onnx_backend(device):
