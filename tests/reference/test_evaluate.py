@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from onnxgpu import plugins
 from onnxgpu.errors import InputError, ReferenceUnavailableError
 from onnxgpu.validation import reference
 from onnxgpu.validation.reference import evaluate, evaluate_with_onnxruntime
@@ -99,11 +100,11 @@ def test_the_default_domain_may_be_spelled_out():
 
 def test_the_reference_imports_nothing_of_the_compiler():
     imported = set()
-    for path in Path(reference.__file__).parent.rglob("*.py"):
+    for path in (*Path(reference.__file__).parent.rglob("*.py"), Path(plugins.__file__)):
         for statement in ast.walk(ast.parse(path.read_text())):
             if isinstance(statement, ast.ImportFrom):
                 imported.add(statement.module)
             elif isinstance(statement, ast.Import):
                 imported.update(alias.name for alias in statement.names)
     ours = {name for name in imported if name.startswith("onnxgpu") and not name.startswith(reference.__name__)}
-    assert ours == {"onnxgpu.errors"}
+    assert ours == {"onnxgpu.errors", "onnxgpu.plugins"}  # which only holds users' own NumPy references

@@ -8,7 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from onnxgpu import plugins
+from onnxgpu.plugins import find as find_user_operator
 from onnxgpu.validation.reference import overrides, precision  # noqa: F401  (importing registers the overrides)
 from onnxgpu.validation.reference.evaluation import Value
 from onnxgpu.validation.reference.registry import OVERRIDES, overrides_used
@@ -20,7 +20,7 @@ OperatorRunner = Callable[[onnx.NodeProto, str, Mapping[str, int], Sequence[Valu
 def run_operator(node: onnx.NodeProto, domain: str, opsets: Mapping[str, int], inputs: Sequence[Value]) -> list[Value]:
     if domain not in opsets:
         raise ValueError(f"the model imports no opset for domain {domain!r}")
-    if not onnx.defs.has(node.op_type, domain) and (operator := plugins.find(domain, node.op_type)):
+    if not onnx.defs.has(node.op_type, domain) and (operator := find_user_operator(domain, node.op_type)):
         return run_user_operator(operator, node, inputs)
     types = precision.output_types(node, domain, opsets[domain], inputs)
     wide = precision.computes_wide(node, inputs, types)
