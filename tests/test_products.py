@@ -6,8 +6,11 @@ import pytest
 
 import onnxgpu
 from onnxgpu.codegen import mma, wgmma_tiles
+from onnxgpu.planner.planner import size_name
+from onnxgpu.runtime.capacity import capacity_for
 from onnxgpu.validation.reference import evaluate
 from tests.graphs import assert_same, check, check_session, model_of, node, random, relative_error
+from tests.plans import plan_for
 
 MODES = {"float16": (np.float16, "tf32", 4e-3), "tf32": (np.float32, "tf32", 4e-3), "fp32": (np.float32, "fp32", 3e-5)}
 MODES["bfloat16"] = (ml_dtypes.bfloat16, "tf32", 3e-2)
@@ -130,3 +133,11 @@ def test_fp16_precision_keeps_float32_inputs_and_outputs(device):
     want = evaluate(model, feeds).outputs["y"]
     assert_same(got, want, 4e-3)
     assert relative_error(got, want) > 1e-5
+
+
+def test_a_graph_is_captured_up_to_the_end_of_its_tile_range():
+    """At 20 rows an image, that range ends at a width of 819, which no rounding of the width would hit."""
+    model, feeds = convolution((1, 32, 20, 544), 32, (1, 1), np.float16, free={"x": [1, 32, 20, "w"]})
+    width = size_name("x", 3)
+    segment = plan_for(model, feeds, "sm_90a", dynamic=[width])
+    assert capacity_for(segment, {width: 544}).ranges[width].stop == 16384 // 20 + 1

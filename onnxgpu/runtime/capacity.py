@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -57,11 +58,10 @@ def _spare_blocks(kernel: Kernel) -> int:
 
 
 def _admitted(segment: Segment, values: Values, name: str, top: int) -> int:
-    """The top, halved until the guards that bound this symbol admit it: beyond them, another segment runs."""
-    bounds = tuple(x for x in segment.guards if _is_upper_bound(x, name))
-    while top > values[name] and not all_hold(bounds)({**values, name: top}):
-        top //= 2
-    return max(top, int(values[name]))
+    """The greatest value up to the top that the symbol's guards admit: beyond them, another segment runs."""
+    holds = all_hold(tuple(x for x in segment.guards if _is_upper_bound(x, name)))
+    larger = range(int(values[name]) + 1, top + 1)
+    return int(values[name]) + bisect.bisect_left(larger, True, key=lambda value: not holds({**values, name: value}))
 
 
 def _is_upper_bound(guard: Expr, name: str) -> bool:
