@@ -45,9 +45,9 @@ def _better(
     cone: Cone, primitive: Primitive, options: Options, assumptions: Assumptions, remarks: list[str]
 ) -> Sequence[Tensor]:
     if isinstance(primitive, MatMul):
-        return [tiers.for_matmul(primitive, options, remarks)]
+        return [tiers.for_matmul(cone, primitive, options, remarks)]
     if isinstance(primitive, Conv):
-        return [tiers.for_conv(primitive, options, remarks)]
+        return [tiers.for_conv(cone, primitive, options, remarks)]
     if isinstance(primitive, Reduce):
         return split_pixel_sums(cone, primitive, options, assumptions) or _split_reduction(
             primitive, options, assumptions

@@ -15,6 +15,8 @@ from onnxgpu.ir.sizes import Dim, Shape, product, round_up, unflatten
 from onnxgpu.ir.tensor import Conv, Layout, MatMul, Tensor, Window
 from onnxgpu.ir.views import move_axis, narrow, padded_load, reshape
 from onnxgpu.plan.options import Options
+from onnxgpu.planner.cone import Cone
+from onnxgpu.planner.unrounded import unrounded
 
 FEW = 8  # with fewer columns or less depth, a tile would be mostly padding, and a reduction is quicker
 MOST_VECTORS = 1  # with so few rows, a reduction that holds its weights before its input is ready is quickest
@@ -33,8 +35,10 @@ def tensor_core_element(operand: Tensor, result: Tensor, options: Options) -> DT
     return operand.dtype if operand.dtype in (FLOAT16, BFLOAT16) and result.dtype.compute is FLOAT32 else None
 
 
-def _portable_element(operand: Tensor, options: Options) -> DType:
-    return FLOAT16 if operand.dtype is FLOAT32 and options.precision == "fp16" else operand.dtype
+def _portable_element(a: Tensor, b: Tensor, options: Options) -> DType:
+    if b.dtype is FLOAT32 or a.dtype is FLOAT32:
+        return FLOAT16 if options.precision == "fp16" else FLOAT32
+    return a.dtype
 
 
 def is_few(size: Dim) -> bool:
@@ -94,15 +98,17 @@ def _tier(result: Tensor, element: DType, obstacle: str | None, options: Options
     return options.tier if element.is_float and not obstacle else "mma"
 
 
-def for_matmul(primitive: MatMul, options: Options, remarks: list[str]) -> Tensor:
+def for_matmul(cone: Cone, primitive: MatMul, options: Options, remarks: list[str]) -> Tensor:
     result, a, b = primitive.outputs[0], primitive.a, primitive.b
     (rows, columns), depth = result.shape[-2:], a.shape[-1]
     element = tensor_core_element(a, result, options) if b.dtype.itemsize == a.dtype.itemsize else None
     is_weight = b.is_constant and b.rank == 2
     if is_few(depth) or is_few(columns) or (is_few(rows) and not (element and is_weight)):
-        return expand_matmul(result, a, b)
+        return expand_matmul(result, unrounded(cone, a, options), unrounded(cone, b, options))
     if element is None:
-        return Tensor(result.shape, result.dtype, Product((a, b), None, 1, "portable", _portable_element(a, options)))
+        a, b = unrounded(cone, a, options), unrounded(cone, b, options)
+        element = _portable_element(a, b, options)
+        return Tensor(result.shape, result.dtype, Product((a, b), None, 1, "portable", element))
     is_too_large = rows > MOST_ROWS or result.rank > 5
     tier = _tier(result, element, "it has too many rows or batch axes" if is_too_large else None, options, remarks)
     if not is_weight:
@@ -111,26 +117,26 @@ def for_matmul(primitive: MatMul, options: Options, remarks: list[str]) -> Tenso
         lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, int(columns), int(depth), element, result.dtype
     )
     if element.is_float and rows <= MOST_VECTORS:
-        return expand_matmul(result, a, _unpacked(packed, packing, b.shape))
+        return expand_matmul(result, unrounded(cone, a, options), _unpacked(packed, packing, b.shape))
     return Tensor(result.shape, result.dtype, Product((a, packed), None, 1, tier, element, row_bytes, packing))
 
 
-def for_conv(primitive: Conv, options: Options, remarks: list[str]) -> Tensor:
+def for_conv(cone: Cone, primitive: Conv, options: Options, remarks: list[str]) -> Tensor:
     result, x, weights = primitive.outputs[0], primitive.x, primitive.weights
     window, groups = primitive.window, primitive.groups
     columns, channels, taps = weights.shape[0] // groups, weights.shape[1], math.prod(window.kernel)
     if (is_few(columns) and (groups > 1 or is_few(channels))) or is_few(channels * taps):
         if weights.is_constant and options.allows("layout"):
             weights = stored(weights, Layout(0))
-        return expand_conv(result, x, weights, window, groups)
+        return expand_conv(result, unrounded(cone, x, options), unrounded(cone, weights, options), window, groups)
 
     element = tensor_core_element(x, result, options) if weights.dtype.itemsize == x.dtype.itemsize else None
     if element is not None and groups > 1 and channels * element.itemsize % ROW_ALIGNMENT != 0:
         remarks.append(f"{result.origin}: no tensor cores, as its groups do not start on 16-byte boundaries")
         element = None
     if element is None:
-        element = _portable_element(x, options)
-        weights = move_axis(weights, 1, -1)
+        x, weights = unrounded(cone, x, options), move_axis(unrounded(cone, weights, options), 1, -1)
+        element = _portable_element(x, weights, options)
         if weights.is_constant:
             weights = stored(_as_element(weights, element), Layout())
         return Tensor(result.shape, result.dtype, Product((x, weights), window, groups, "portable", element))

@@ -1,4 +1,7 @@
-"""The node tests that cannot be passed, with the reasons. A run fails if one of these passes, or any other fails."""
+"""The node tests that cannot be passed, with the reasons. A run fails if one of these passes, or any other fails.
+
+test_expected_values.py proves each reason.
+"""
 
 import onnx
 
@@ -10,10 +13,6 @@ _IN_EVERY_VERSION = {
     **dict.fromkeys(
         ("test_dft_inverse", "test_dft_inverse_opset19"),
         "the expected values hold rounding noise of 1.9e-7 where the exact result is 0, and the tolerance is 1e-7",
-    ),
-    **dict.fromkeys(
-        ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"),
-        "the tolerance is one float16 step, and the expected values lie up to 1.4 steps from the exact result",
     ),
     "test_loop16_seq_none": "onnx's comparison raises on a scalar inside a sequence, even on its own values",
 }

@@ -49,6 +49,11 @@ def test_the_case_that_onnx_cannot_compare_is_right(device):
     assert_same_value(list(backend.run_model(case.model, inputs, device)), list(expected))
 
 
+@pytest.mark.parametrize("name", ["test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"])
+def test_the_cases_that_allow_no_second_rounding_pass_with_a_gpus_tiers(name, device, tensor_cores):
+    next(case for case in all_cases() if case.name == name).check(device)
+
+
 @dataclass
 class Acting:
     """A case that does what its name says."""
