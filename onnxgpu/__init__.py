@@ -18,10 +18,11 @@ from onnxgpu.errors import (
 
 if TYPE_CHECKING:
     from onnxgpu import custom
+    from onnxgpu.binding import Binding
     from onnxgpu.runtime.arrays import DeviceArray
-    from onnxgpu.session import Binding, Session
+    from onnxgpu.session import Session
 
-_LAZY = {"Binding": "onnxgpu.session", "Session": "onnxgpu.session", "DeviceArray": "onnxgpu.runtime.arrays"}
+_LAZY = {"Binding": "onnxgpu.binding", "Session": "onnxgpu.session", "DeviceArray": "onnxgpu.runtime.arrays"}
 
 __all__ = [
     "Binding",

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu import calls
-from onnxgpu.calls.data import Datum, Mover
-from onnxgpu.errors import Error, UsageError
+from onnxgpu.calls.data import Datum, Mover, is_on_device
+from onnxgpu.errors import Error, OutOfMemoryError, UsageError
 from onnxgpu.ir import compiled, dtypes
 from onnxgpu.ir.dtypes import STRING, DType
 from onnxgpu.ir.expr import Number
@@ -104,6 +104,22 @@ class Execution:
             self.bodies[node] = Execution(self.runtime, planner, False, self.shared)
         self.bodies[node].planner = planner  # a body's planners differ in numbers only, so they can share buffers
         return self.bodies[node]
+
+    def call(self, values: Mapping[str, Datum], positions: Sequence[int]) -> list[Any]:
+        """One whole run, with outputs that are the caller's to keep: on the device if any input is there."""
+        try:
+            self.feed(values)
+            self.run()
+        except OutOfMemoryError:
+            self.close()  # buffers only grow, and those of this run would stand in the way of a smaller one
+            raise
+        return self.copies(positions) if any(map(is_on_device, values.values())) else self.read(positions)
+
+    def close(self) -> None:
+        """Lets go of all device memory. Another run would take it anew."""
+        for body in self.bodies.values():
+            body.close()
+        self.workspace, self.steps, self._remembered, self._held = Workspace(self.runtime), [], {}, {}
 
     def feed(
         self,
@@ -330,6 +346,12 @@ class Execution:
     def synchronize(self) -> None:
         self.runtime.device.synchronize()
         self.runtime.faults.check()
+
+
+def still_open(execution: Execution | None) -> Execution:
+    if execution is None:
+        raise UsageError("the session is closed; open a new one")
+    return execution
 
 
 def _is_usable_in_place(array: Borrowed) -> bool:

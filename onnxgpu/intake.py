@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +59,14 @@ class Intake:
         if isinstance(accepted, np.ndarray) and accepted.dtype == object:
             raise InputError("only arrays of numbers can stand on the device; pass strings to run as they are")
         return accepted
+
+    def finish_reading(self, values: Iterable[Any]) -> None:
+        """Waits for copies from another library's arrays, which it may change or free once the call returns."""
+        for value in values:
+            is_own = isinstance(value, DeviceArray) and value.device is self._device
+            if not is_own and not isinstance(value, np.ndarray):
+                self._device.synchronize()
+                return
 
     def _value(self, info: ValueInfo, value: Any, declared: str) -> Datum:
         container, _, inner = declared[:-1].partition("(")

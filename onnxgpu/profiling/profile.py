@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onnxgpu.binding import Binding
 from onnxgpu.errors import UsageError
 from onnxgpu.execution import Execution, Step
 from onnxgpu.ir.traverse import Evaluator
@@ -17,7 +18,7 @@ from onnxgpu.profiling.ceilings import Bound, Ceilings, ceilings_of
 from onnxgpu.profiling.nodes import Ledger, NodeAccount, NodeLabel
 from onnxgpu.profiling.work import arithmetic_of, bytes_moved
 from onnxgpu.runtime.timing import time_launches
-from onnxgpu.session import Binding, Session
+from onnxgpu.session import Session
 
 GPU_ROUNDS, HOST_ROUNDS = 50, 3
 NO_OPERATOR = "(copy)"  # a launch that only moves an input or a constant to an output
@@ -183,7 +184,7 @@ def _with_bodies(execution: Execution) -> Iterator[Execution]:
 def _time_segment(session: Session, step: Step, rounds: int) -> tuple[tuple[float, ...], float]:
     if not step.instance.launches:
         return (), 0.0
-    with session._lock, session.device:
+    with session.device:
         times = time_launches(step.instance, step.table, rounds)
     return times.durations_us, times.unprofiled_us
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-import threading
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,14 +34,6 @@ _DLPACK_TYPES = {
 }
 STRIDED_COPY = Kernel('#include "strided_copy.cuh"\n', "copy", 256)
 _MOST_AXES = 32
-
-
-_locks: weakref.WeakKeyDictionary[Device, threading.RLock] = weakref.WeakKeyDictionary()
-
-
-def lock_of(device: Device) -> threading.RLock:
-    """Held by whichever thread gives the device work: a session's, or one that reads an array of that session."""
-    return _locks.setdefault(device, threading.RLock())
 
 
 class _DLTensor(ctypes.Structure):
@@ -99,7 +89,7 @@ class DeviceArray:
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the work before it has ended."""
         array = np.empty(self.shape, self.dtype)
-        with lock_of(self.device), self.device:
+        with self.device:
             self.device.download([(self.memory.address, array)])
         return array
 
@@ -117,7 +107,7 @@ class DeviceArray:
             raise BufferError(f"DLPack cannot share this {self._element} array as asked; use numpy()")
         self.device.has_shared_memory = True
         if stream != -1:
-            with lock_of(self.device), self.device:
+            with self.device:
                 self.device.hold_back_stream(stream or 1)  # 1 is the legacy default stream
         # NumPy makes the capsule, so that its deleter is C code, which is safe on any thread and at exit.
         capsule = np.asarray(_AsNumpy(self)).__dlpack__()

@@ -64,11 +64,13 @@ class CudaDevice(Device):
         return int(check(self._api.cuDeviceGetAttribute(which, self._handle)))
 
     def __enter__(self) -> Self:
+        super().__enter__()
         check(self._api.cuCtxPushCurrent(self._context.handle))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._api.cuCtxPopCurrent()
+        super().__exit__()
 
     def _own(self, result: tuple[Any, ...], release: Callable[[Any], Any]) -> _Owned:
         return _Owned(self._context, check(result), release)

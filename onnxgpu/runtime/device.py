@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.errors import UnsupportedError
+from onnxgpu.errors import UnsupportedError, UsageError
 from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
@@ -51,7 +53,7 @@ def weak_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Device(ABC):
-    """Use it in a `with` block, which makes it current on the calling thread and then restores what was."""
+    """Use it in a `with` block, which waits for other threads' turns, makes it current, and then restores what was."""
 
     kind: str  # "cuda" or "host"
     name: str
@@ -61,15 +63,28 @@ class Device(ABC):
     compiler: Compiler
     stream = 0
     has_shared_memory = False  # with another library, whose streams it cannot see
+    is_inherited = False  # through a fork, which leaves a driver's state and a pool's threads behind
 
     def __init__(self) -> None:
+        _devices.add(self)
+        self.lock = threading.RLock()
         self._functions: dict[Kernel, Any] = {}
         self._pool = Pool(weak_method(self.allocate), weak_method(self._wait_for_readers))
 
     def __enter__(self) -> Self:
+        if self.is_inherited:
+            raise UsageError(
+                "this session was made before the process forked, and cannot be used here; "
+                "start processes with the 'spawn' or 'forkserver' method, and pass them the session or the model"
+            )
+        self.lock.acquire()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.lock.release()
+
+    def refuse_capture(self, what: str) -> None:
+        """Raises if the caller is capturing the stream."""
         return
 
     def load(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
@@ -137,6 +152,17 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+
+_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for device in _devices:
+        device.is_inherited = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def in_sequence(calls: Sequence[Call]) -> Call:

@@ -10,7 +10,7 @@ from onnxgpu.runtime.device import Device
 from onnxgpu.runtime.host import HostDevice
 
 
-def open_device(name: str) -> Device:
+def open_device(name: str, context: object = None, stream: object = None) -> Device:
     """Only "auto" falls back on the host, and its device's `notice` then says why."""
     if name == "host":
         return HostDevice()

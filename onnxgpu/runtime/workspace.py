@@ -22,6 +22,7 @@ from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.constants import Constants
 from onnxgpu.runtime.device import Call, Device, Memory, in_sequence, weak_method
 from onnxgpu.runtime.faults import FaultRecord
+from onnxgpu.runtime.growth import Growth
 
 Slot = tuple[str, str]  # a buffer's kind and key
 ARENA: Slot = ("scratch", "")
@@ -42,14 +43,26 @@ class Runtime:
     """What all of a session's workspaces share."""
 
     def __init__(
-        self, device: Device, options: Options, captures: bool, memory_limit: int | None, progress: Progress | None
+        self,
+        device: Device,
+        options: Options,
+        captures: bool,
+        memory_limit: int | None,
+        progress: Progress | None,
+        growth: Growth,
     ) -> None:
         self.device, self.options, self.captures = device, options, captures
-        self.memory_limit, self.progress = memory_limit, progress
+        self.memory_limit, self.progress, self.growth = memory_limit, progress, growth
         self.faults = FaultRecord(device)
         self.constants = Constants(device, self.faults)
         self.callback_resources = Resources(device, options, memory_limit)
         self.statistics = Statistics()
+
+    def close(self) -> None:
+        self.device.close()
+        resources = self.callback_resources  # which a caller's callback may still refer to
+        for held in (resources.handles, resources.scratch, resources.retired):
+            held.clear()
 
 
 class Workspace:
