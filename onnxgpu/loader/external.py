@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+from onnxgpu.bundle.archive import Archive
 from onnxgpu.errors import ModelError
 from onnxgpu.loader.source import identify
 
@@ -15,12 +16,12 @@ _MAX_MAPPED_FILES = 256  # each mapping holds a descriptor, and some exporters w
 class ExternalData:
     """The data files of one model."""
 
-    def __init__(self, model_path: str | None) -> None:
+    def __init__(self, model_path: str | None, bundle: Archive | None = None) -> None:
         # The Hugging Face cache links both a model and its data into another folder, so the real one counts too.
         given = Path(model_path or "")
         self._folders = (given.parent.resolve(), given.resolve().parent) if model_path else ()
         self._files: dict[str, memoryview] = {}
-        self._mapped_files = 0
+        self._mapped_files, self._bundle = 0, bundle
 
     def read(self, tensor: onnx.TensorProto, needed: int, what: str) -> memoryview:
         """The `needed` bytes of a tensor."""
@@ -35,7 +36,7 @@ class ExternalData:
         if length != needed:
             raise ModelError(f"{what} has {length:,} bytes of data but its shape needs {needed:,}; export it again")
         if location not in self._files:
-            self._files[location] = self._open(location)
+            self._files[location] = self._bundle.member(location) if self._bundle else self._open(location)
         data = self._files[location]
         if offset + needed > len(data):
             raise ModelError(

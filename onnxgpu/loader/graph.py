@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from onnxgpu.bundle.archive import Archive
 from onnxgpu.ir.dtypes import DType
 
 Dimension = int | str | None  # a fixed size, a named free size, or an unnamed free size
@@ -60,3 +61,4 @@ class Model:
     producer: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
     path: str | None = None
+    bundle: Archive | None = None  # that it came out of

@@ -17,7 +17,7 @@ from onnxgpu.loader.tensors import TensorReader
 
 def load(source: Source) -> Model:
     """Reads a model from a path, bytes or a ModelProto, which is left as it is."""
-    proto, path = parse(source)
+    proto, path, bundle = parse(source)
     opsets = declarations.opsets(proto.opset_import)
     if not opsets and 0 < proto.ir_version < 3:  # from before models declared their opset
         opsets = {"": 1}
@@ -26,7 +26,7 @@ def load(source: Source) -> Model:
     if functions:
         limits.check_node_count(functions.inlined_size(proto.graph.node))
         reserved = all_value_names(proto.graph)
-    builder = GraphBuilder(TensorReader(path), functions)
+    builder = GraphBuilder(TensorReader(path, bundle), functions)
     graph, undefined = builder.graph(proto.graph, Scope(opsets, UniqueNames(reserved)))
     if undefined:
         raise _undefined_error(undefined[0], graph)
@@ -36,26 +36,30 @@ def load(source: Source) -> Model:
         declarations.check_input(info)
     producer = f"{text(proto.producer_name)} {text(proto.producer_version)}".strip()
     metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
-    return Model(graph, opsets, producer, metadata, path)
+    return Model(graph, opsets, producer, metadata, path, bundle)
 
 
 def read_proto(source: Source) -> onnx.ModelProto:
     """A ModelProto that the caller may change, with all external data inside it."""
-    proto, path = parse(source)
+    proto, path, bundle = parse(source)
     if proto is source:
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-    reader = TensorReader(path)
-    tensors = list(_graph_tensors(proto.graph))
-    for function in proto.functions:
-        tensors += _attribute_tensors(function.attribute_proto)
-        tensors += _attribute_tensors(attribute for node in function.node for attribute in node.attribute)
-    for tensor in tensors:
+    reader = TensorReader(path, bundle)
+    for tensor in all_tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.raw_data = bytes(reader.external_bytes(tensor, f"tensor {tensor.name!r}"))
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
     return proto
+
+
+def all_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    tensors = list(_graph_tensors(proto.graph))
+    for function in proto.functions:
+        tensors += _attribute_tensors(function.attribute_proto)
+        tensors += _attribute_tensors(attribute for node in function.node for attribute in node.attribute)
+    return tensors
 
 
 def _undefined_error(name: str, graph: Graph) -> ModelError:

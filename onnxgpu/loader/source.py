@@ -3,11 +3,12 @@
 import mmap
 import os
 import stat
-from typing import cast
+from typing import NamedTuple, cast
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxgpu.bundle.archive import Archive, is_bundle
 from onnxgpu.errors import ModelError, UsageError
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -16,18 +17,30 @@ _HEAD_BYTES = 512
 _PROTOBUF_LIMIT = (1 << 31) - 1
 
 
-def parse(source: Source) -> tuple[onnx.ModelProto, str | None]:
-    """Returns the message, which is the caller's own if they gave one, and the path that it came from."""
+class Parsed(NamedTuple):
+    proto: onnx.ModelProto  # the caller's own, if they gave one
+    path: str | None
+    bundle: Archive | None = None
+
+
+def parse(source: Source) -> Parsed:
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise ModelError("the ModelProto has no graph")
-        return source, None
+        return Parsed(source, None)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse_bytes(memoryview(source), "the model data"), None
+        return _unpack(memoryview(source), "the model data", None)
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = os.fspath(source)
-    return _parse_bytes(_read(path), repr(path)), path
+    return _unpack(_read(path), repr(path), path)
+
+
+def _unpack(data: memoryview, label: str, path: str | None) -> Parsed:
+    if not is_bundle(data):
+        return Parsed(_parse_bytes(data, label), path)
+    bundle = Archive(data, label)
+    return Parsed(_parse_bytes(bundle.model, f"the model in {label}"), path, bundle)
 
 
 def identify(head: bytes) -> str | None:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from onnxgpu.bundle.archive import Archive
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
@@ -28,8 +29,8 @@ _TYPED_FIELDS: dict[DType, tuple[str, type[np.generic]]] = {
 class TensorReader:
     """Decodes the tensors of one model. `what` names a tensor in messages."""
 
-    def __init__(self, model_path: str | None = None) -> None:
-        self._external = ExternalData(model_path)
+    def __init__(self, model_path: str | None = None, bundle: Archive | None = None) -> None:
+        self._external = ExternalData(model_path, bundle)
         self._sparse_bytes = 0
 
     def dense(self, tensor: onnx.TensorProto, what: str) -> NDArray[Any]:
