@@ -62,3 +62,12 @@ using uint64 = unsigned long long;
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
+
+// The address of a buffer that moves between replays. The compiler cannot tell that a loaded address is a global one.
+template <class T> DEVICE T* address_in(const uint64* entry) {
+#ifdef __CUDACC_RTC__
+  return static_cast<T*>(__cvta_global_to_generic(*entry));
+#else
+  return reinterpret_cast<T*>(*entry);
+#endif
+}

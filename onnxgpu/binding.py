@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from onnxgpu.calls.data import Datum
-from onnxgpu.errors import InputError
+import numpy as np
+
+from onnxgpu.calls.data import Datum, dtype_of
+from onnxgpu.errors import InputError, UsageError
 from onnxgpu.execution import Execution, still_open
 from onnxgpu.feeds.check import unknown_name
 from onnxgpu.intake import Intake
+from onnxgpu.runtime.arrays import Borrowed, borrow
+from onnxgpu.runtime.handles import stream_handle
+
+
+class _Target(NamedTuple):
+    """A caller's array for an output."""
+
+    name: str
+    position: int
+    given: Any
+    array: Borrowed
 
 
 class Binding:
@@ -29,35 +42,114 @@ class Binding:
         self._has_new_values = False
         values = intake.all_inputs(input_feed)
         self._shapes = {name: _shape_of(value) for name, value in values.items()}
+        self._targets = self._targets_for(outputs, positions)
+        self._copies: list[tuple[Borrowed, Borrowed]] = []  # to the targets that are not written in place
         execution.feed(values, in_place=True)
         execution.run()
-        intake.finish_reading(input_feed.values())
-
-    def run(self) -> None:
-        """Enqueues one replay, with no copy and no wait. A model of several segments waits at each cut."""
-        with self._device:
-            execution = still_open(self._execution)
-            if self._has_new_values:
+        if self._targets:
+            self._check_targets(execution)
+            generation = execution.workspace.generation
+            for target in self._targets:
+                execution.write_in_place(target.position, target.array)
+            if execution.workspace.generation != generation:
                 execution.run()
-                self._has_new_values = False
+            self._fill_targets(execution)
+        intake.finish_reading([*input_feed.values(), *outputs.values()])
+
+    def _targets_for(self, outputs: Mapping[str, Any], positions: Mapping[str, int]) -> list[_Target]:
+        if not isinstance(outputs, Mapping):
+            raise UsageError(f"outputs are given as a dict from names to arrays, not as a {type(outputs).__name__}")
+        targets = []
+        for name, given in outputs.items():
+            if name not in positions:
+                raise unknown_name("output", name, list(positions))
+            if (array := borrow(f"output {name!r}", given, self._device)) is None:
+                raise InputError(f"output {name!r} must be an array on the device; Session.to_device makes one")
+            if any(size > 1 and not stride for size, stride in zip(array.shape, array.strides or (), strict=False)):
+                raise InputError(f"output {name!r} is a broadcast array, whose elements share memory")
+            targets.append(_Target(name, positions[name], given, array))
+        return targets
+
+    def _check_targets(self, execution: Execution) -> None:
+        results = execution.results([target.position for target in self._targets])
+        for (name, _, _, array), result in zip(self._targets, results, strict=True):
+            if not isinstance(result, np.ndarray | Borrowed):
+                raise InputError(f"output {name!r} is not a tensor, so no array can be bound to it")
+            if dtype_of(result) is not array.dtype or result.shape != array.shape:
+                raise InputError(
+                    f"output {name!r} is {dtype_of(result)}{list(result.shape)}, "
+                    f"but the array for it is {array.dtype}{list(array.shape)}"
+                )
+
+    def _fill_targets(self, execution: Execution) -> None:
+        self._copies = []
+        self._check_targets(execution)
+        for target in self._targets:
+            source = execution.buffer_of(target.position)
+            if source.memory.address != target.array.memory.address:
+                self._copies.append((target.array, source))
+        self._copy_again()
+
+    def _copy_again(self) -> None:
+        for target, source in self._copies:
+            target.copy_from(self._device, source.memory.address)
+
+    def run(self, stream: Any = None) -> None:
+        """Enqueues one replay, with no copy and no wait. A model of several segments waits at each cut.
+
+        With a `stream`, the replay comes after that stream's work so far, and before its later work. If that stream, or
+        else the session's, is being captured, the replay is recorded there instead.
+        """
+        with self._device as device:
+            execution, handle = still_open(self._execution), None if stream is None else stream_handle(stream)
+            if device.is_captured(handle):
+                self._record(execution, handle or device.stream)
+            elif handle is None:
+                self._replay(execution)
             else:
-                execution.replay()
+                device.wait_for_stream(handle)
+                self._replay(execution)
+                device.hold_back_stream(handle)
+
+    def _replay(self, execution: Execution) -> None:
+        if len(execution.steps) == 1 and not self._has_new_values:
+            execution.replay()
+            self._copy_again()
+            return
+        execution.run()
+        if self._targets:
+            self._fill_targets(execution)
+        self._has_new_values = False
+
+    def _record(self, execution: Execution, stream: int) -> None:
+        if len(execution.steps) > 1:
+            reason = execution.steps[0].instance.segment.reason
+            raise UsageError(f"a model of several segments cannot be captured, and this one has a cut: {reason}")
+        if not execution.is_planned_for_inputs:
+            raise UsageError("the bound inputs' new values need another plan; run once outside the capture first")
+        with self._device.on_stream(stream):
+            execution.steps[0].instance.launch_again()
+            self._copy_again()
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if an index was out of range."""
         with self._device:
+            self._device.refuse_capture("Binding.synchronize")
             still_open(self._execution).synchronize()
 
     @property
     def outputs(self) -> list[Any]:
-        """The output buffers, as `DeviceArray`s, which each run overwrites. Sequences and strings are copies."""
+        """The output buffers, which each run overwrites: the caller's own, or `DeviceArray`s. Sequences are copies."""
         with self._device:
             outputs = still_open(self._execution).outputs()
+        for target in self._targets:
+            outputs[target.position] = target.given
         return [outputs[position] for position in self._positions]
 
     def write(self, input_feed: Mapping[str, Any]) -> None:
         """Copies new values of the same shapes into some or all of the bound inputs."""
         with self._device:
+            self._device.refuse_capture("Binding.write")
             for name in input_feed:
                 if name not in self._shapes:
                     raise unknown_name("bound input", name, list(self._shapes))
@@ -76,13 +168,16 @@ class Binding:
     def read(self) -> list[Any]:
         """Waits, and copies the outputs to the host."""
         with self._device:
+            self._device.refuse_capture("Binding.read")
             return still_open(self._execution).read(self._positions)
 
     def close(self) -> None:
         """Frees the binding's buffers, except for outputs that the caller still holds."""
+        if self._device.is_inherited:
+            return
         with self._device.lock:
             if (execution := self._execution) is not None:
-                self._execution = None
+                self._execution, self._targets, self._copies = None, [], []
                 execution.close()
 
 

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu import calls
-from onnxgpu.calls.data import Datum, Mover, is_on_device
+from onnxgpu.calls.data import Array, Datum, Mover, is_on_device
 from onnxgpu.errors import Error, OutOfMemoryError, UsageError
 from onnxgpu.ir import compiled, dtypes
 from onnxgpu.ir.dtypes import STRING, DType
 from onnxgpu.ir.expr import Number
-from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.loader import Node
+from onnxgpu.plan.arena import aligned
 from onnxgpu.plan.data import Body, Form, Result, Segment
 from onnxgpu.plan.strings import StringTable
 from onnxgpu.planner.feed import Feed
@@ -27,22 +27,27 @@ from onnxgpu.planner.lower import RANDOM_STATE, value_name
 from onnxgpu.planner.planner import Planner
 from onnxgpu.runtime.arrays import Borrowed, DeviceArray
 from onnxgpu.runtime.copies import copy_all
-from onnxgpu.runtime.workspace import Instance, Runtime, Slot, Workspace
+from onnxgpu.runtime.demand import Demand, Slot
+from onnxgpu.runtime.device import Memory
+from onnxgpu.runtime.workspace import Instance, Runtime, Workspace
 
 MOST_REMEMBERED_STEPS = 1024
-_VECTOR_BYTES = 16  # kernels assume that every buffer starts on such a boundary
+_NOWHERE = Memory(0, 0, None)
+_GENERATOR: Slot = ("input", RANDOM_STATE)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     """A segment, ready for one set of values of the symbols."""
 
     instance: Instance
-    table: bytes
+    demand: Demand
     results: tuple[tuple[Result, tuple[int, ...]], ...]  # its reads or outputs, with their shapes
     values: Mapping[str, Number]  # of the symbols
     known: Mapping[int, NDArray[Any]]  # the results that follow from those, by position
     is_plain: bool  # its forms are just its results, in order, and all of them numbers
+    table: bytes = b""
+    generation: int | None = None  # of the workspace, while the table holds
 
 
 class _Formulas:
@@ -51,6 +56,7 @@ class _Formulas:
     def __init__(self, segment: Segment) -> None:
         self.admit = compiled.all_hold(segment.guards)
         self.results = (*segment.reads, *segment.outputs)
+        self.result_slots = [(x.buffer.kind, x.buffer.key) for x in self.results]
         shapes = {x.shape: None for x in self.results}  # a decoder's many outputs share a few
         self._shapes = [compiled.values_of(shape) for shape in shapes]
         self._shape_numbers = [list(shapes).index(x.shape) for x in self.results]
@@ -96,7 +102,9 @@ class Execution:
         self._held: dict[str, Datum] = {}  # those of both that are not numbers
         self._strings = StringTable(planner.strings.permanent)
         self._remembered: dict[Any, Step] = {}
-        self._generation = 0
+        self._waiting: dict[Slot, Array] = {}  # inputs that are copied once the memory for the whole run is there
+        self._lent: dict[Slot, Memory] = {}  # the caller's arrays, which stand in for slots during one call
+        self._lends_outputs = False
 
     def execution_of(self, node: str, body: Body) -> Execution:
         planner = self.planner.planner_of(node, body)
@@ -107,19 +115,27 @@ class Execution:
 
     def call(self, values: Mapping[str, Datum], positions: Sequence[int]) -> list[Any]:
         """One whole run, with outputs that are the caller's to keep: on the device if any input is there."""
+        self._lends_outputs = any(map(is_on_device, values.values()))
+        may_be_crowded = bool(self.workspace.slots)
         try:
-            self.feed(values)
+            self._feeds, self._held = {}, {}
+            self._feeds = self._describe(values, lends=True)
             self.run()
+            return self._hand_over(positions) if self._lends_outputs else self.read(positions)
         except OutOfMemoryError:
-            self.close()  # buffers only grow, and those of this run would stand in the way of a smaller one
-            raise
-        return self.copies(positions) if any(map(is_on_device, values.values())) else self.read(positions)
+            self.close()  # buffers only grow, so those of other runs may stand in the way
+            if not may_be_crowded:
+                raise
+        finally:
+            self._waiting, self._lent, self._lends_outputs = {}, {}, False
+        return self.call(values, positions)
 
     def close(self) -> None:
         """Lets go of all device memory. Another run would take it anew."""
         for body in self.bodies.values():
             body.close()
-        self.workspace, self.steps, self._remembered, self._held = Workspace(self.runtime), [], {}, {}
+        self.workspace, self.steps, self._remembered = Workspace(self.runtime), [], {}
+        self._held, self._waiting, self._lent = {}, {}, {}
 
     def feed(
         self,
@@ -135,38 +151,48 @@ class Execution:
         """
         if not keep_others:
             self._feeds, self._held = {}, {}
-        self._feeds.update(self._put(values, in_place, hidden))
+        for name, value in values.items() if in_place else ():
+            if isinstance(value, Borrowed) and value.is_usable_in_place:
+                self.workspace.adopt(("input", name), value.memory)
+        self._feeds.update(self._describe(values, hidden))
+        if in_place:
+            self._waiting = {slot: x for slot, x in self._waiting.items() if slot not in self.workspace.slots}
+        else:
+            self._deliver()
 
-    def _put(self, values: Mapping[str, Datum], in_place: bool = False, hidden: Container[str] = ()) -> dict[str, Feed]:
-        device, workspace, slots = self.runtime.device, self.workspace, self.workspace.slots
-        feeds, copies, feed = {}, [], Feed(None, ())
+    def _put(self, values: Mapping[str, Datum]) -> dict[str, Feed]:
+        feeds = self._describe(values)
+        self._deliver()
+        return feeds
+
+    def _describe(
+        self, values: Mapping[str, Datum], hidden: Container[str] = (), lends: bool = False
+    ) -> dict[str, Feed]:
+        """What planning may know of each value. Arrays wait to be delivered, unless they can be lent."""
+        feeds, feed, waiting, lent = {}, Feed(None, ()), self._waiting, self._lent
         for name, value in values.items():
-            slot = ("input", name)
             if isinstance(value, Borrowed):
                 # A decoder brings dozens of these for each token, most of them alike, so this branch calls little.
                 if value.shape != feed.shape or value.dtype is not feed.dtype:
                     feed = Feed(value.dtype, value.shape)
-                feeds[name], source, memory = feed, value.memory, slots.get(slot)
-                if in_place and _is_usable_in_place(value):
-                    slots[slot] = source
-                    continue
-                if memory is None or memory.nbytes < source.nbytes:
-                    memory = workspace.reserve(slot, source.nbytes)
-                if value.strides is None:
-                    copies.append((memory.address, source.address, source.nbytes))
+                feeds[name] = feed
+                if lends and value.is_usable_in_place:
+                    lent["input", name] = value.memory
                 else:
-                    value.copy_to(device, memory.address)
+                    waiting["input", name] = value
             elif isinstance(value, np.ndarray):
                 dtype = dtypes.from_numpy(value.dtype)
                 feeds[name] = Feed(dtype, value.shape) if name in hidden else Feed.of(value, dtype)
                 if dtype is STRING:
                     self._held[name], value = value, self._strings.encode(value)
-                device.upload(workspace.reserve(slot, value.nbytes).address, value)
+                waiting["input", name] = value
             else:
                 feeds[name], self._held[name] = Feed.describe(value), value
-        if copies:
-            copy_all(device, copies)
         return feeds
+
+    def _deliver(self) -> None:
+        waiting, self._waiting, reserve = self._waiting, {}, self.workspace.reserve
+        self.mover.write_all([(reserve(slot, array.nbytes).address, array) for slot, array in waiting.items()])
 
     def run(self) -> None:
         """Enqueues the whole model, waiting only at cuts."""
@@ -207,12 +233,15 @@ class Execution:
         return steps
 
     def replay(self) -> None:
-        """Runs again on inputs that the host has not touched. With one segment, there is nothing to decide."""
-        if len(self.steps) != 1:
-            self.run()
-            return
+        """Repeats a run of one segment, on inputs that the host has not touched, so there is nothing to decide."""
         self.steps[0].instance.run(self.steps[0].table)
         self.note_run()
+
+    @property
+    def is_planned_for_inputs(self) -> bool:
+        """Whether the latest run was one segment, which inputs that have been written since would choose again."""
+        step = self.steps[0] if len(self.steps) == 1 else None
+        return step is not None and step.values == self.planner.symbols(self._feeds)
 
     def note_run(self) -> None:
         self.runs += 1
@@ -220,37 +249,63 @@ class Execution:
 
     def _find(self, candidates: list[Segment], values: dict[str, Number]) -> Step | None:
         key = (id(candidates), *values.values())
-        step = self._remembered.get(key) if self._generation == self.workspace.generation else None
+        step = self._remembered.get(key)
         if step is not None and step.instance.segment in candidates and step.values == values:
             return step
         segment = next((x for x in candidates if _formulas(x).admit(values)), None)
         if segment is None:
             return None
         step = self._prepare(segment, values)
-        if self._generation != self.workspace.generation or len(self._remembered) >= MOST_REMEMBERED_STEPS:
-            self._generation, self._remembered = self.workspace.generation, {}
+        if len(self._remembered) >= MOST_REMEMBERED_STEPS:
+            self._remembered = {}
         self._remembered[key] = step
         return step
 
     def _prepare(self, segment: Segment, values: dict[str, Number]) -> Step:
         formulas = _formulas(segment)
-        if formulas.draws_numbers and (slot := ("input", RANDOM_STATE)) not in self.workspace.slots:
-            self._start_generator(slot)
         instance, shapes = self.workspace.instance(segment, values), formulas.shapes(values)
         known = {
             position: np.array(elements(values), formulas.results[position].dtype.numpy).reshape(shapes[position])
             for position, elements in formulas.known.items()
         }
         results = tuple(zip(formulas.results, shapes, strict=True))
-        return Step(instance, instance.table_for(Evaluator(values)), results, dict(values), known, formulas.is_plain)
+        return Step(instance, instance.layout.demand(values), results, dict(values), known, formulas.is_plain)
 
-    def _start_generator(self, slot: Slot) -> None:
+    def _start_generator(self) -> None:
         """Each execution counts its runs from a start of its own, so that no two draw the same numbers."""
         state = np.array([self.shared.seed % 2**64, (self.shared.generators << 40) % 2**64], np.uint64)
         self.shared.generators += 1
-        self.runtime.device.upload(self.workspace.reserve(slot, state.nbytes).address, state)
+        self._waiting[_GENERATOR] = state
+
+    def _place(self, step: Step) -> None:
+        """Only a graph that reads its addresses from the table can work in the caller's arrays."""
+        instance, lent, spare = step.instance, self._lent, 0
+        segment, may_move = instance.segment, instance.layout.may_move
+        if _formulas(segment).draws_numbers and _GENERATOR not in self.workspace.slots:
+            self._start_generator()
+        if lent and not may_move:
+            self._waiting |= {slot: Borrowed(memory, dtypes.UINT8, (memory.nbytes,)) for slot, memory in lent.items()}
+            lent.clear()
+        arriving = {slot: array.nbytes for slot, array in self._waiting.items()}
+        if self._lends_outputs and segment.is_last:
+            sizes = [math.prod(shape) * result.dtype.itemsize for result, shape in step.results]
+            spare = sum(aligned(nbytes or 1) for nbytes in sizes) if self.runtime.memory_limit is not None else 0
+            if may_move and step.is_plain:
+                slots = _formulas(segment).result_slots
+                if spare:  # so that a refusal comes first, and names all that is needed
+                    self.workspace.place(
+                        instance, step.demand, step.values, lent | dict.fromkeys(slots, _NOWHERE), arriving, spare
+                    )
+                lent.update(zip(slots, self.runtime.device.pool.lend(sizes), strict=True))
+                spare = 0
+        step.table = self.workspace.place(instance, step.demand, step.values, lent, arriving, spare)
+        step.generation = None if lent else self.workspace.generation
 
     def _execute(self, step: Step, values: dict[str, Number]) -> Step:
+        if self._lends_outputs or step.generation != self.workspace.generation:
+            self._place(step)
+        if self._waiting:
+            self._deliver()
         step.instance.run(step.table)
         segment = step.instance.segment
         self.shared.launches += len(segment.launches)
@@ -273,7 +328,8 @@ class Execution:
         return [array for _, array in transfers]
 
     def _in_slot(self, slot: Slot, dtype: DType, shape: tuple[int, ...]) -> Borrowed:
-        return Borrowed(self.workspace.slots[slot].part(0, math.prod(shape) * dtype.itemsize), dtype, shape)
+        memory = self._lent.get(slot) or self.workspace.slots[slot]
+        return Borrowed(memory.part(0, math.prod(shape) * dtype.itemsize), dtype, shape)
 
     def _resolve(self, step: Step, form: Form) -> Datum:
         """The value where it stands; on the host if it is known there, which spares its user a wait."""
@@ -307,6 +363,15 @@ class Execution:
         forms = last.instance.segment.forms
         return [self._resolve(last, form) for form in (forms if positions is None else [forms[i] for i in positions])]
 
+    def write_in_place(self, position: int, array: Borrowed) -> None:
+        """Has later runs write an output straight into a caller's array, if it has a buffer of its own to replace."""
+        last = self._last_step()
+        form, slots = last.instance.segment.forms[position], self.workspace.slots
+        if len(self.steps) == 1 and isinstance(form, int) and array.is_usable_in_place:
+            slot = _formulas(last.instance.segment).result_slots[form]
+            if not any(array.memory.overlaps(memory) for memory in slots.values()):
+                self.workspace.adopt(slot, array.memory)
+
     def read(self, positions: Sequence[int]) -> list[Any]:
         """Outputs of the latest run, as new arrays on the host."""
         last = self._last_step()
@@ -318,26 +383,35 @@ class Execution:
     def outputs(self) -> list[Any]:
         """Outputs of the latest run. Tensors of numbers are the buffers themselves, which the next run overwrites."""
         last, outputs = self._last_step(), []
-        for form in last.instance.segment.forms:
+        for position, form in enumerate(last.instance.segment.forms):
             if isinstance(form, int) and last.results[form][0].dtype is not STRING:
-                result, shape = last.results[form]
-                memory = self._in_slot((result.buffer.kind, result.buffer.key), result.dtype, shape).memory
-                outputs.append(DeviceArray(self.runtime.device, memory, result.dtype, shape))
+                array = self.buffer_of(position)
+                outputs.append(DeviceArray(self.runtime.device, array.memory, array.dtype, array.shape))
             else:
                 outputs += self.mover.to_device([self._resolve(last, form)])
         return outputs
 
-    def copies(self, positions: Sequence[int]) -> list[Any]:
-        """Outputs of the latest run, as new arrays on the device."""
+    def buffer_of(self, position: int) -> Borrowed:
+        """Of an output that is a tensor of numbers."""
+        last = self._last_step()
+        form = last.instance.segment.forms[position]
+        assert isinstance(form, int)
+        result, shape = last.results[form]
+        return self._in_slot((result.buffer.kind, result.buffer.key), result.dtype, shape)
+
+    def _hand_over(self, positions: Sequence[int]) -> list[Any]:
+        """Outputs of the latest run, as arrays on the device that no later run touches."""
         last, device = self._last_step(), self.runtime.device
         if last.is_plain:
-            arrays, transfers = [], []
-            for position in positions:
-                result, shape = last.results[position]
-                memory = device.allocate_recycled(math.prod(shape) * result.dtype.itemsize)
-                transfers.append((memory.address, last.instance.address(result.buffer), memory.nbytes))
-                arrays.append(DeviceArray(device, memory, result.dtype, shape))
-            copy_all(device, transfers)
+            results = [last.results[position] for position in positions]
+            if last.instance.layout.may_move:
+                slots = _formulas(last.instance.segment).result_slots
+                blocks = [self._lent[slots[position]] for position in positions]
+            else:
+                blocks = device.pool.lend([math.prod(shape) * x.dtype.itemsize for x, shape in results])
+                sources = [last.instance.address(x.buffer) for x, _ in results]
+                copy_all(device, [(to.address, source, to.nbytes) for to, source in zip(blocks, sources, strict=True)])
+            arrays = [DeviceArray(device, at, x.dtype, shape) for at, (x, shape) in zip(blocks, results, strict=True)]
         else:
             arrays = self.mover.to_device(self.results(positions))
         self.synchronize()
@@ -352,7 +426,3 @@ def still_open(execution: Execution | None) -> Execution:
     if execution is None:
         raise UsageError("the session is closed; open a new one")
     return execution
-
-
-def _is_usable_in_place(array: Borrowed) -> bool:
-    return array.strides is None and array.memory.nbytes > 0 and array.memory.address % _VECTOR_BYTES == 0

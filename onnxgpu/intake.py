@@ -84,7 +84,10 @@ class Intake:
             return dict(zip(value, self._array(replace(info, shape=None), list(value.values())), strict=True))
         if value is None:
             raise InputError(f"input {info.name!r} is None, and the model needs a tensor")
-        if not isinstance(value, np.ndarray) and (borrowed := borrow(info.name, value, self._device)) is not None:
+        if (
+            not isinstance(value, np.ndarray)
+            and (borrowed := borrow(f"input {info.name!r}", value, self._device)) is not None
+        ):
             check_tensor(info, borrowed.dtype, borrowed.shape)
             return borrowed
         return self._array(info, value)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.errors import ModelError, OutOfMemoryError
+from onnxgpu.errors import ModelError
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.runtime.arrays import Borrowed, DeviceArray
@@ -20,8 +20,6 @@ from onnxgpu.runtime.workspace import Runtime
 Array: TypeAlias = NDArray[Any] | Borrowed  # strings are always on the host
 # A list is a sequence. It is never changed, and its arrays own their memory, which no run overwrites.
 Datum: TypeAlias = "Array | list[Datum] | dict[Any, Any] | None"
-
-_LEAST_RECYCLED_BYTES = 1 << 14
 
 
 def as_array(value: Datum) -> Array:
@@ -52,12 +50,8 @@ class Mover:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._device = runtime, runtime.device
 
-    def allocate(self, nbytes: int, *, is_recycled: bool = True) -> Memory:
-        if (limit := self._runtime.memory_limit) is not None and nbytes > limit:
-            raise OutOfMemoryError(
-                f"this needs at least {nbytes:,} bytes of device memory, over the limit of {limit:,}"
-            )
-        return self._device.allocate_recycled(nbytes) if is_recycled else self._device.allocate(nbytes)
+    def allocate(self, nbytes: int) -> Memory:
+        return self._device.pool.lend((nbytes,))[0]
 
     def write(self, address: int, array: Array) -> None:
         if isinstance(array, Borrowed):
@@ -77,8 +71,7 @@ class Mover:
 
     def copy(self, array: Array) -> Borrowed:
         """A dense copy in device memory of its own."""
-        # Recycled blocks are large, and a sequence may hold thousands of small arrays.
-        memory = self.allocate(nbytes_of(array), is_recycled=nbytes_of(array) >= _LEAST_RECYCLED_BYTES)
+        memory = self.allocate(nbytes_of(array))
         self.write(memory.address, array)
         return Borrowed(memory, dtype_of(array), array.shape)
 

@@ -52,9 +52,7 @@ class CustomCall:
         for name, dtype in (types or {}).items():
             writer.text.line(f"using {name} = {cpp.storage_type(dtype)};")
         for name, storage in {**reads, **writes}.items():
-            writer.allow_for(storage.buffer.nbytes)
-            pointer = writer.pointer(storage, is_written=name in writes)
-            writer.text.line(f"DEVICE auto {name}(const Arguments& p) {{ return {pointer}; }}")
+            writer.define_pointer(name, storage, is_written=name in writes)
         writer.text.line(f'#include "{template}"')
         return writer.launch(template.partition(".")[0], to_expr(blocks), threads, synchronises=synchronises)
 

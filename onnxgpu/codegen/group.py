@@ -54,6 +54,11 @@ class Context:
     options: Options
     assumptions: Assumptions
     storages: Mapping[Tensor, Storage]
+    has_free_sizes: bool = False
+
+    def may_move(self, buffer: Buffer) -> bool:
+        """With free sizes, each run places its own buffers, so a graph needs no room for the largest that it serves."""
+        return self.has_free_sizes and buffer.kind != "constant"
 
     def resolver(self) -> LoadRewriter:
         """Turns loads of tensors into reads of memory, whose operands are a mask and an offset."""

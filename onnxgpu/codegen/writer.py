@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,14 @@ class KernelWriter:
     def pointer(self, storage: Storage, *, is_written: bool = False) -> str:
         if is_written:
             self._written.add(storage)
-        return "p." + self._pointers.setdefault(storage, f"buffer{len(self._pointers)}")
+        name = self._pointers.setdefault(storage, f"buffer{len(self._pointers)}")
+        return f"s.{name}" if self.context.may_move(storage.buffer) else f"p.{name}"
+
+    def define_pointer(self, name: str, storage: Storage, *, is_written: bool) -> None:
+        """Lets a template ask for `name(p)`."""
+        self.allow_for(storage.buffer.nbytes)
+        pointer = self.pointer(storage, is_written=is_written)
+        self.text.line(f"DEVICE auto {name}(const Arguments& p) {{ const Sizes s(p); return {pointer}; }}")
 
     def float_argument(self, x: Expr) -> str:
         return "p." + self._floats.setdefault(x, f"value{len(self._floats)}")
@@ -62,7 +70,7 @@ class KernelWriter:
         return "p." + self._sites.setdefault(node, f"site{len(self._sites)}")
 
     def tensor_map(self, name: str, recipe: TensorMap) -> None:
-        self._maps[name] = recipe
+        self._maps[name] = dataclasses.replace(recipe, may_move=self.context.may_move(recipe.buffer))
 
     def define_sizes(self, **sizes: Expr) -> None:
         """Lets a template ask for `s.name()`."""
@@ -97,16 +105,25 @@ class KernelWriter:
                 return all(assumptions.holds((x <= greatest(x)) & (x >= -greatest(x))) for x in leaves)
         return False
 
+    def _pointee(self, storage: Storage) -> str:
+        return ("" if storage in self._written else "const ") + cpp.storage_type(storage.dtype)
+
+    def _from_table(self) -> list[tuple[str, str, str]]:
+        """What a kernel loads as it starts, before it waits for its inputs: each one's type, name and source."""
+        sizes = [(cpp.value_type(x.dtype), name, f"p.sizes[{i}]") for i, (x, name) in enumerate(self._sizes.items())]
+        moving = {name: self._pointee(x) for x, name in self._pointers.items() if self.context.may_move(x.buffer)}
+        return sizes + [(f"{pointee}*", name, f"address_in<{pointee}>(p.{name})") for name, pointee in moving.items()]
+
     def _fields(self) -> list[tuple[str, Argument]]:
         """Most strictly aligned first, so that the struct has no gaps."""
-        maps = sorted(self._maps.items(), key=lambda item: item[1].is_symbolic)
+        maps = sorted(self._maps.items(), key=lambda item: item[1].is_in_table)
         fields: list[tuple[str, Argument]] = [
-            (f"const TensorMap* {name}" if recipe.is_symbolic else f"TensorMap {name}", recipe) for name, recipe in maps
+            (f"const TensorMap* {name}" if recipe.is_in_table else f"TensorMap {name}", recipe) for name, recipe in maps
         ]
         for storage, name in self._pointers.items():
-            is_written = storage in self._written
-            declaration = f"{'' if is_written else 'const '}{cpp.storage_type(storage.dtype)}* {name}"
-            fields.append((declaration, Pointer(storage.buffer, is_written)))
+            may_move = self.context.may_move(storage.buffer)
+            declaration = f"{'const uint64' if may_move else self._pointee(storage)}* {name}"
+            fields.append((declaration, Pointer(storage.buffer, storage in self._written, may_move)))
         fields += [("const int64* sizes", SizeBlock(tuple(self._sizes)))] if self._sizes else []
         fields += [(f"FaultSite {name}", FaultSite(node)) for node, name in self._sites.items()]
         return fields + [(f"float {name}", FloatValue(x.attr)) for x, name in self._floats.items()]
@@ -125,8 +142,8 @@ class KernelWriter:
         flops: Expr | None = None,
     ) -> Launch:
         self.allow_for(index(threads))
-        fields = self._fields()
-        loads = ", ".join(f"{name}(p.sizes[{i}])" for i, name in enumerate(self._sizes.values()))
+        fields, from_table = self._fields(), self._from_table()
+        loads = ", ".join(f"{name}({source})" for _, name, source in from_table)
         lines = [
             *["#define SYNCHRONISES"] * synchronises,
             f'#include "{header}"',
@@ -135,7 +152,7 @@ class KernelWriter:
             *(f"  {declaration};" for declaration, _ in fields),
             "};",
             "struct Sizes {",
-            *(f"  {cpp.value_type(x.dtype)} {name};" for x, name in self._sizes.items()),
+            *(f"  {kind} {name};" for kind, name, _ in from_table),
             f"  DEVICE Sizes(const Arguments& p){' : ' if loads else ''}{loads} {{}}",
             *self._accessors,
             "};",

@@ -39,6 +39,7 @@ class Kernel:
 class Pointer:
     buffer: Buffer
     is_written: bool = False
+    may_move: bool = False  # the kernel is told where in the table the address stands
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class FloatValue:
 
 @dataclass(frozen=True)
 class SizeBlock:
-    """A pointer to these values, as 64-bit integers in device memory."""
+    """A pointer to these values, as 64-bit integers in the segment's table in device memory."""
 
     sizes: tuple[Expr, ...]
 
@@ -71,7 +72,7 @@ class Im2col:
 class TensorMap:
     """A recipe for a TMA descriptor. Axes run innermost first; `strides` are bytes and skip the first axis.
 
-    One that depends on symbols is passed as a pointer into the size block, and any other by value.
+    One that can change between runs is passed as a pointer into the table, and any other by value.
     """
 
     buffer: Buffer
@@ -82,6 +83,7 @@ class TensorMap:
     box: tuple[int, ...]  # with `im2col`: channels, then pixels
     swizzle: int
     im2col: Im2col | None = None
+    may_move: bool = False
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -89,8 +91,8 @@ class TensorMap:
         return (self.offset, *self.extents, *self.strides, *corners)
 
     @property
-    def is_symbolic(self) -> bool:
-        return any(x.symbolic for x in self.expressions)
+    def is_in_table(self) -> bool:
+        return self.may_move or any(x.symbolic for x in self.expressions)
 
 
 Argument: TypeAlias = Pointer | FloatValue | SizeBlock | FaultSite | TensorMap

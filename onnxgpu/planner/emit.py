@@ -57,12 +57,13 @@ class _Emitter:
         self.destinations, self.constant_key = destinations, constant_key
         self.result = Emitted(storages=dict(in_memory))
         self.storages = self.result.storages
-        self.context = Context(options, assumptions, self.storages)
-        self.resolve = self.context.resolver()
         cone = Cone(list(destinations), in_memory)
         rewrite(cone, options, assumptions, self.result.remarks)
         self.groups = fuse(stages_of(cone, assumptions), destinations, options.allows("fusion"))
         self.needed = {*destinations, *(tensor for group in self.groups for tensor in group.inputs)}
+        has_free_sizes = any(extent.symbolic for tensor in self.needed for extent in tensor.extents)
+        self.context = Context(options, assumptions, self.storages, has_free_sizes)
+        self.resolve = self.context.resolver()
         self.layouts = Layouts(self.groups, options)
 
     def run(self) -> Emitted:

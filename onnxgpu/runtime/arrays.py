@@ -34,6 +34,7 @@ _DLPACK_TYPES = {
 }
 STRIDED_COPY = Kernel('#include "strided_copy.cuh"\n', "copy", 256)
 _MOST_AXES = 32
+_VECTOR_BYTES = 16  # kernels assume that every buffer starts on such a boundary
 
 
 class _DLTensor(ctypes.Structure):
@@ -142,6 +143,14 @@ class Borrowed:
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in bytes; None if dense
 
+    @property
+    def nbytes(self) -> int:
+        return self.memory.nbytes
+
+    @property
+    def is_usable_in_place(self) -> bool:
+        return self.strides is None and self.memory.nbytes > 0 and self.memory.address % _VECTOR_BYTES == 0
+
     def part(self, axis: int, start: int, count: int | None) -> Borrowed:
         """A view of `count` positions along an axis. With None, it is one position, and the axis is dropped."""
         strides, shape = list(self.strides or _dense_strides(self.dtype, self.shape)), list(self.shape)
@@ -155,12 +164,21 @@ class Borrowed:
     def copy_to(self, device: Device, address: int) -> None:
         if self.strides is None:
             device.copy(address, self.memory.address, self.memory.nbytes)
-            return
+        else:
+            self._copy_strided(device, address, self.strides, is_written=False)
+
+    def copy_from(self, device: Device, address: int) -> None:
+        if self.strides is None:
+            device.copy(self.memory.address, address, self.memory.nbytes)
+        else:
+            self._copy_strided(device, address, self.strides, is_written=True)
+
+    def _copy_strided(self, device: Device, dense: int, strides: tuple[int, ...], *, is_written: bool) -> None:
         if len(self.shape) > _MOST_AXES:
             raise UnsupportedError(f"a strided array may have {_MOST_AXES} axes at most; make it contiguous")
         count, padding = math.prod(self.shape), [0] * (_MOST_AXES - len(self.shape))
-        fields = (self.memory.address, address, count, self.dtype.itemsize, len(self.shape))
-        arguments = struct.pack("69q", *fields, *self.shape[::-1], *padding, *self.strides[::-1], *padding)
+        fields = (self.memory.address, dense, is_written, count, self.dtype.itemsize, len(self.shape))
+        arguments = struct.pack("70q", *fields, *self.shape[::-1], *padding, *strides[::-1], *padding)
         device.load([STRIDED_COPY])
         device.prepare(STRIDED_COPY, -(-count // STRIDED_COPY.threads), arguments, overlaps=False)()
 
@@ -177,8 +195,8 @@ def _borrowed(address: int, owner: object, dtype: DType, shape: tuple[int, ...],
     )
 
 
-def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
-    """The value where it stands, if it is a device array; None if it is on the host."""
+def borrow(label: str, value: Any, device: Device) -> Borrowed | None:
+    """The value where it stands, if it is a device array; None if it is on the host. `label` names it in errors."""
     if isinstance(value, DeviceArray) and (value.device.kind, value.device.ordinal) == (device.kind, device.ordinal):
         if value.device is not device:  # another session's, whose lock must not be waited for while this one's is held
             value.device.has_shared_memory = True
@@ -188,7 +206,7 @@ def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
     if (where[0] not in (_CUDA, _CUDA_MANAGED)) if where else not hasattr(value, "__cuda_array_interface__"):
         return None
     if device.kind != "cuda" or (where and where[1] != device.ordinal):
-        raise InputError(f"input {name!r} is on another device than the session ({device.name}); move it first")
+        raise InputError(f"{label} is on another device than the session ({device.name}); move it first")
     if where is None:
         interface = value.__cuda_array_interface__
         if interface.get("stream"):
@@ -198,10 +216,10 @@ def borrow(name: str, value: Any, device: Device) -> Borrowed | None:
     try:
         capsule = value.__dlpack__(stream=device.stream)
     except (BufferError, RuntimeError, TypeError) as error:
-        raise InputError(f"input {name!r} cannot be shared: {error}") from None
+        raise InputError(f"{label} cannot be shared: {error}") from None
     tensor = _tensor_in(capsule)  # left unconsumed, so that dropping the capsule releases the array
     if (element := _DLPACK_TYPES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
-        raise InputError(f"input {name!r} has an element type that ONNX lacks")
+        raise InputError(f"{label} has an element type that ONNX lacks")
     strides = [x * element.itemsize for x in tensor.strides[: tensor.ndim]] if tensor.strides else None
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     return _borrowed((tensor.data or 0) + tensor.byte_offset, capsule, element, shape, strides)

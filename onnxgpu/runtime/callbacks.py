@@ -76,16 +76,6 @@ class Resources:
         self.handles: dict[Library, tuple[Handle, _Block | None]] = {}
         self.scratch: dict[int, _Block] = {}  # by the order in which a callback asks
         self.retired: list[_Block] = []  # pinned memory that the stream may not have passed yet
-        self._allocated: weakref.WeakSet[_Block] = weakref.WeakSet()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(block.memory.nbytes for block in self._allocated)
-
-    def allocate(self, nbytes: int) -> _Block:
-        block = _Block(self.device.allocate(nbytes))
-        self._allocated.add(block)
-        return block
 
     def wait(self) -> None:
         passed = len(self.retired)
@@ -102,10 +92,8 @@ class Site:
         sizes: Sequence[int],
         address_of: Callable[[Buffer], int],
         resources: Resources,
-        check_room: Callable[[int], None],
     ) -> None:
-        """`check_room` refuses bytes beyond the memory limit."""
-        self.callback, self.resources, self._check_room = callback, resources, check_room
+        self.callback, self.resources = callback, resources
         remaining = iter(sizes)
         self._arrays: list[Array | None] = []
         for x in callback.operands:
@@ -161,8 +149,7 @@ class Site:
 
     def _allocate(self, nbytes: int, what: str) -> _Block:
         self._refuse_if_recording(what)
-        self._check_room(nbytes)
-        return self.resources.allocate(nbytes)
+        return _Block(self.resources.device.allocate(nbytes))
 
     def scratch(self, number: int, nbytes: int) -> _Block:
         shared = self.resources.scratch
@@ -199,6 +186,7 @@ class Site:
             library, nbytes = libraries.load(kind, device), libraries.cublas_workspace_bytes(device)
             workspace = self._allocate(nbytes, kind.title) if kind is libraries.CUBLAS else None
             handles[kind] = Handle(kind, library, device, workspace.memory if workspace else None), workspace
+        handles[kind][0].use_stream(device.stream)
         return handles[kind][0]
 
 

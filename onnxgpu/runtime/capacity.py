@@ -1,4 +1,4 @@
-"""How large to make a segment's grids and buffers, so that one captured graph serves a range of sizes."""
+"""How large to make a segment's grids, so that one captured graph serves a range of sizes."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from onnxgpu.ir.dtypes import INDEX
 from onnxgpu.ir.expr import Expr, Number
 from onnxgpu.ir.traverse import Evaluator, Values, walk
 from onnxgpu.plan.data import Kernel, Segment
-
-_SPARE_BYTES = 64 << 20  # waste below this does not matter
 
 
 def _power_of_two(value: int) -> int:
@@ -37,7 +35,7 @@ _ROUNDINGS: tuple[tuple[Callable[[int], int], Callable[[int], int], int], ...] =
 
 @dataclass(frozen=True)
 class Capacity:
-    limits: Mapping[Expr, int]  # for each buffer size and block count
+    limits: Mapping[Expr, int]  # for each block count
     ranges: Mapping[str, range]  # the values of the symbols for which it is not wasteful
 
     @functools.cached_property
@@ -68,23 +66,17 @@ def _is_upper_bound(guard: Expr, name: str) -> bool:
     return guard.op == "nonnegative" and {x.attr for x in walk((guard,)) if x.op == "symbol"} == {name}
 
 
-def capacity_for(segment: Segment, values: Values, is_frugal: bool = False) -> Capacity:
-    """`is_frugal` is for a memory limit, which spare room must not be the cause of passing."""
+def capacity_for(segment: Segment, values: Values) -> Capacity:
     launches = [each for launch in segment.launches for each in (launch, *launch.variants)]
-    blocks = {launch.blocks: None for launch in launches}
-    buffers = [buffer for launch in launches for buffer in launch.buffers if buffer.kind != "constant"]
-    nbytes = {x.nbytes: None for x in (*buffers, *(result.buffer for result in (*segment.reads, *segment.outputs)))}
     now = Evaluator(values)
-    exact = {x: max(1, now.integer(x)) for x in blocks | nbytes}
+    exact = {launch.blocks: max(1, now.integer(launch.blocks)) for launch in launches}
     symbols = (x for x in walk(exact, lambda x: x.symbolic) if x.op == "symbol" and x.dtype is INDEX)
     current = {x.attr: int(values[x.attr]) for x in symbols if values[x.attr] > 0}
-    for top_of, bottom_of, growth in _ROUNDINGS if current and not is_frugal else ():
+    for top_of, bottom_of, growth in _ROUNDINGS if current else ():
         tops = {name: _admitted(segment, values, name, top_of(value)) for name, value in current.items()}
         at_top = Evaluator({**values, **tops})
         limits = {x: max(value, at_top.integer(x)) for x, value in exact.items()}
-        if all(limits[x] <= max(2 * exact[x], _SPARE_BYTES) for x in nbytes) and all(
-            limits[x.blocks] <= max(growth * exact[x.blocks], _spare_blocks(x.kernel)) for x in launches
-        ):
+        if all(limits[x.blocks] <= max(growth * exact[x.blocks], _spare_blocks(x.kernel)) for x in launches):
             return Capacity(
                 limits, {name: range(min(bottom_of(top) + 1, current[name]), top + 1) for name, top in tops.items()}
             )

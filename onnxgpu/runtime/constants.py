@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from onnxgpu.plan.arena import aligned
+from onnxgpu.plan import arena
 from onnxgpu.plan.data import Buffer, Launch, Segment
 from onnxgpu.runtime import arguments
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.device import Device, Memory
 from onnxgpu.runtime.faults import FaultRecord
 
-_POOL_BYTES = 64 << 20  # temporaries share allocations of about this size, because each one is slow to make and free
+
+@dataclass(frozen=True)
+class Missing:
+    """The constants that a segment reads and the device lacks. Weights that only the prologue reads are temporary."""
+
+    wanted: dict[str, Buffer]
+    prologue: list[Launch]
+    temporary_offsets: dict[str, int]
+    temporary_bytes: int
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(arena.aligned(buffer.nbytes.attr) for buffer in self.wanted.values())
 
 
 class Constants:
@@ -22,20 +34,26 @@ class Constants:
 
     @property
     def nbytes(self) -> int:
-        return sum(memory.nbytes for memory in self._memory.values())
+        return sum(arena.aligned(memory.nbytes) for memory in self._memory.values())
 
     def address(self, buffer: Buffer) -> int:
         return self._memory[buffer.key].address
 
-    def provide(self, segment: Segment, progress: Progress | None) -> None:
-        """Loads the segment's kernels, and brings the constants that it reads into being."""
-        launches = segment.launches
-        wanted = {x.key: x for launch in launches for x in launch.buffers if x.kind == "constant"}
+    def close(self) -> None:
+        self._memory = {}
+
+    def missing_for(self, segment: Segment) -> Missing:
+        wanted = {x.key: x for launch in segment.launches for x in launch.buffers if x.kind == "constant"}
         wanted = {key: buffer for key, buffer in wanted.items() if key not in self._memory}
         prologue = self._steps_toward(segment, wanted)
-        self._device.load((launch.kernel for launch in (*launches, *prologue)), progress)
-        if wanted:
-            self._memory |= self._compute(prologue, wanted)
+        temporaries: dict[str, Buffer] = {}
+        spans: dict[Buffer, tuple[int, int]] = {}
+        for step, launch in enumerate(prologue):
+            for key, each in ((x.key, x) for x in launch.buffers if x.key not in wanted and x.key not in self._memory):
+                buffer = temporaries.setdefault(key, each)
+                spans[buffer] = (spans.get(buffer, (step,))[0], step)
+        offsets, total = arena.pack(spans, {buffer: buffer.nbytes.attr for buffer in spans})
+        return Missing(wanted, prologue, {buffer.key: offset for buffer, offset in offsets.items()}, total)
 
     def _steps_toward(self, segment: Segment, wanted: Iterable[str]) -> list[Launch]:
         missing, steps = set(wanted), []
@@ -45,38 +63,31 @@ class Constants:
                 steps.append(launch)
         return steps[::-1]
 
-    def _compute(self, prologue: list[Launch], wanted: dict[str, Buffer]) -> dict[str, Memory]:
-        """Weights that only the prologue reads pass through temporary memory."""
+    def provide(self, segment: Segment, missing: Missing, progress: Progress | None) -> None:
+        """Loads the segment's kernels, and brings its constants into being."""
+        self._device.load((launch.kernel for launch in (*segment.launches, *missing.prologue)), progress)
+        if missing.wanted:
+            self._memory |= self._compute(missing)
+
+    def _compute(self, missing: Missing) -> dict[str, Memory]:
         device = self._device
-        block = device.allocate(sum(aligned(buffer.nbytes.attr) for buffer in wanted.values()))
-        kept, offset = {}, 0
-        for key, buffer in wanted.items():
+        block, kept, offset = device.allocate(missing.kept_bytes), {}, 0
+        for key, buffer in missing.wanted.items():
             kept[key] = block.part(offset, buffer.nbytes.attr)
-            offset += aligned(buffer.nbytes.attr)
+            offset += arena.aligned(buffer.nbytes.attr)
             if buffer.array is not None:
                 device.upload(kept[key].address, buffer.array)
 
-        live = self._memory | kept
-        uses = Counter(buffer.key for launch in prologue for buffer in launch.buffers)
-        pool = block.part(0, 0)
-        temporary_bytes = sum(
-            {x.key: aligned(x.nbytes.attr) for step in prologue for x in step.buffers if x.key not in live}.values()
-        )
-        for launch in prologue:
+        temporary = device.allocate(missing.temporary_bytes)
+        addresses = {key: memory.address for key, memory in (self._memory | kept).items()}
+        for launch in missing.prologue:
             for buffer in launch.buffers:
-                if buffer.key not in live:
-                    nbytes = aligned(buffer.nbytes.attr)
-                    if nbytes > pool.nbytes:
-                        pool = device.allocate(max(nbytes, min(temporary_bytes, _POOL_BYTES)))
-                    live[buffer.key], pool = pool.part(0, nbytes), pool.part(nbytes, pool.nbytes - nbytes)
+                if buffer.key not in addresses:
+                    addresses[buffer.key] = temporary.address + missing.temporary_offsets[buffer.key]
                     if buffer.array is not None:
-                        device.upload(live[buffer.key].address, buffer.array)
-            packed = arguments.pack(launch, device, lambda buffer: live[buffer.key].address, self._faults)
+                        device.upload(addresses[buffer.key], buffer.array)
+            packed = arguments.pack(launch, device, lambda buffer: addresses[buffer.key], self._faults)
             device.prepare(launch.kernel, launch.blocks.attr, packed, overlaps=False)()
-            for buffer in launch.buffers:
-                uses[buffer.key] -= 1
-                if not uses[buffer.key]:
-                    del live[buffer.key]
         device.synchronize()
         self._faults.check()
         return kept

@@ -1,4 +1,4 @@
-"""A GPU, through the driver API: one non-blocking stream in the primary context."""
+"""A GPU, through the driver API: one stream, by default a non-blocking one of its own in the primary context."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.errors import DeviceError, OutOfMemoryError
+from onnxgpu.errors import DeviceError, UsageError
 from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
@@ -17,11 +17,13 @@ from onnxgpu.runtime import driver, tensor_maps
 from onnxgpu.runtime.compilers import Nvrtc
 from onnxgpu.runtime.device import Call, Device, Memory
 from onnxgpu.runtime.driver import check
-from onnxgpu.runtime.staging import Pinned, Staging
+from onnxgpu.runtime.handles import LEGACY_STREAM
+from onnxgpu.runtime.staging import Pinned, Staging, Unstaged
 
 OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
 _RESIDENT_THREADS = 2048
+_ANY_ADDRESS = 1 << 40  # the driver only checks the alignment of the address in a tensor map
 
 
 class _Owned:
@@ -35,9 +37,13 @@ class _Owned:
 class CudaDevice(Device):
     kind = "cuda"
 
-    def __init__(self, ordinal: int = 0) -> None:
+    def __init__(
+        self, ordinal: int | None = None, context: driver.Context | None = None, stream: int | None = None
+    ) -> None:
+        """A `context` or `stream` stays its maker's."""
         super().__init__()
         cu = self._api = driver.api()
+        ordinal = (ordinal or 0) if context is None else _ordinal_of(context, ordinal)
         count = check(cu.cuDeviceGetCount())
         if ordinal >= count:
             raise DeviceError(f"there is no GPU {ordinal}: the driver sees {count}, numbered from 0")
@@ -52,12 +58,20 @@ class CudaDevice(Device):
         )
         self.compiler = Nvrtc(arch)
         self.driver_version = check(cu.cuDriverGetVersion())
-        self._context = driver.primary_context(ordinal)
+        self._context = context or driver.primary_context(ordinal)
+        self._is_callers_stream, self.is_closed = stream is not None, False
         with self:
-            self._stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
-            self._event = self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
-            self._staging = Staging(self._context, self._stream.handle)
-        self.stream = int(self._stream.handle)
+            # Captures always go to this stream: other threads may use a caller's, and a default one cannot be captured.
+            own = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+            event = self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
+            self._own_stream, self._event, self._owned = int(own.handle), event.handle, [own, event]
+            self.stream = self._own_stream if stream is None else stream
+            self._staging: Staging | Unstaged = Staging(self._context, self.stream)
+
+    def close(self) -> None:
+        """Arrays that outlast this can still be read."""
+        super().close()
+        self._staging, self._owned, self.stream, self.is_closed = Unstaged(), [], LEGACY_STREAM, True
 
     def attribute(self, name: str) -> int:
         which = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -65,12 +79,31 @@ class CudaDevice(Device):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        check(self._api.cuCtxPushCurrent(self._context.handle))
+        try:
+            driver.require_usable()
+            check(self._api.cuCtxPushCurrent(self._context.handle))
+        except BaseException:
+            super().__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._api.cuCtxPopCurrent()
         super().__exit__()
+
+    def is_captured(self, stream: int | None = None) -> bool:
+        return bool(check(self._api.cuStreamIsCapturing(self.stream if stream is None else stream)))
+
+    def refuse_capture(self, what: str) -> None:
+        if self._is_callers_stream and self.is_captured():
+            raise UsageError(
+                f"{what} waits or allocates, so it cannot be captured; bind first, and capture Binding.run"
+            )
+
+    def memory_bytes(self) -> tuple[int, int]:
+        with self:
+            free, total = check(self._api.cuMemGetInfo())
+        return free, total
 
     def _own(self, result: tuple[Any, ...], release: Callable[[Any], Any]) -> _Owned:
         return _Owned(self._context, check(result), release)
@@ -87,13 +120,10 @@ class CudaDevice(Device):
             )
         return module, function
 
-    def allocate(self, nbytes: int) -> Memory:
-        result = self._api.cuMemAlloc(max(nbytes, 1)) if nbytes < 1 << 62 else (driver.OUT_OF_MEMORY,)
+    def _allocate(self, nbytes: int) -> Memory:
+        result = self._api.cuMemAlloc(max(nbytes, 1))
         if result[0] == driver.OUT_OF_MEMORY:
-            free, _ = check(self._api.cuMemGetInfo())
-            raise OutOfMemoryError(
-                f"{self.name} has {free:,} bytes free, and {nbytes:,} are needed; try smaller inputs"
-            )
+            raise self.budget.refusal(nbytes, self.memory_bytes()[0])
         owner = self._own(result, self._api.cuMemFree)  # which waits for work that may still use the memory
         return Memory(int(owner.handle), nbytes, owner)
 
@@ -110,10 +140,13 @@ class CudaDevice(Device):
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         if nbytes:
-            check(self._api.cuMemcpyDtoDAsync(destination, source, nbytes, self._stream.handle))
+            check(self._api.cuMemcpyDtoDAsync(destination, source, nbytes, self.stream))
 
     def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
         return tensor_maps.encode(recipe, address, evaluate, self.driver_version)
+
+    def encode_relative_tensor_map(self, recipe: TensorMap, evaluate: Evaluator) -> bytes:
+        return tensor_maps.encode_relative(recipe, _ANY_ADDRESS, evaluate, self.driver_version)
 
     def prepare(self, kernel: Kernel, blocks: int, arguments: bytes, overlaps: bool) -> Call:
         if blocks > MOST_BLOCKS:
@@ -137,20 +170,21 @@ class CudaDevice(Device):
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream.handle
+        config.sharedMemBytes = kernel.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
         block = ctypes.create_string_buffer(arguments, len(arguments))
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(block))
         function = self._functions[kernel][1]
 
         def launch(keep_alive: object = (block, self._functions[kernel])) -> None:
+            config.hStream = self.stream
             check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
         return launch
 
     def capture(self, calls: Sequence[Call]) -> Call:
-        cu, stream = self._api, self._stream.handle
-        with driver.releases_postponed():
+        cu, stream = self._api, self._own_stream
+        with driver.releases_postponed(), self.on_stream(stream):
             check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
             try:
                 for call in calls:
@@ -163,7 +197,7 @@ class CudaDevice(Device):
         executable = self._own(cu.cuGraphInstantiate(graph.handle, 0), cu.cuGraphExecDestroy)
 
         def replay(keep_alive: object = calls) -> None:
-            check(cu.cuGraphLaunch(executable.handle, stream))
+            check(cu.cuGraphLaunch(executable.handle, self.stream))
 
         return replay
 
@@ -175,12 +209,25 @@ class CudaDevice(Device):
             with driver.releases_postponed():  # waiting for the context is illegal during a capture
                 check(self._api.cuCtxSynchronize())
 
-    def _order(self, earlier: Any, later: Any) -> None:
-        check(self._api.cuEventRecord(self._event.handle, earlier))
-        check(self._api.cuStreamWaitEvent(later, self._event.handle, 0))
+    def _order(self, earlier: int, later: int) -> None:
+        if earlier != later and not self.is_closed:
+            check(self._api.cuEventRecord(self._event, earlier))
+            check(self._api.cuStreamWaitEvent(later, self._event, 0))
 
     def wait_for_stream(self, stream: int) -> None:
-        self._order(stream, self._stream.handle)
+        self._order(stream, self.stream)
 
     def hold_back_stream(self, stream: int) -> None:
-        self._order(self._stream.handle, stream)
+        self._order(self.stream, stream)
+
+
+def _ordinal_of(context: driver.Context, asked: int | None) -> int:
+    cu = driver.api()
+    check(cu.cuCtxPushCurrent(context.handle))
+    try:
+        ordinal = int(check(cu.cuCtxGetDevice()))
+    finally:
+        cu.cuCtxPopCurrent()
+    if asked not in (None, ordinal):
+        raise UsageError(f"the device is cuda:{asked}, but the context or stream that is given is on cuda:{ordinal}")
+    return ordinal

@@ -4,37 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.errors import UnsupportedError, UsageError
+from onnxgpu.errors import Error, UnsupportedError, UsageError
 from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
+from onnxgpu.runtime.budget import Budget
 from onnxgpu.runtime.compilers import Compiler, Progress
+from onnxgpu.runtime.memory import Memory as Memory
 from onnxgpu.runtime.pool import Pool
 
 Call = Callable[[], None]
-
-
-@dataclass(eq=False, slots=True)
-class Memory:
-    """Device memory that lasts as long as `owner` does."""
-
-    address: int
-    nbytes: int
-    owner: Any
-
-    def part(self, offset: int, nbytes: int) -> Memory:
-        return Memory(self.address + offset, nbytes, self.owner)
 
 
 def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
@@ -69,7 +59,11 @@ class Device(ABC):
         _devices.add(self)
         self.lock = threading.RLock()
         self._functions: dict[Kernel, Any] = {}
-        self._pool = Pool(weak_method(self.allocate), weak_method(self._wait_for_readers))
+        self.pool = Pool(weak_method(self.allocate), weak_method(self._wait_for_readers))
+
+    @functools.cached_property
+    def budget(self) -> Budget:
+        return Budget(self.name, self.memory_bytes()[1])
 
     def __enter__(self) -> Self:
         if self.is_inherited:
@@ -83,9 +77,22 @@ class Device(ABC):
     def __exit__(self, *_: object) -> None:
         self.lock.release()
 
+    def is_captured(self, stream: int | None = None) -> bool:
+        """Whether work for this stream, or else for the device's own, is being recorded in a graph."""
+        return False
+
     def refuse_capture(self, what: str) -> None:
         """Raises if the caller is capturing the stream."""
         return
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """Launches and copies on the device go to another stream meanwhile."""
+        own, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = own
 
     def load(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
@@ -96,21 +103,38 @@ class Device(ABC):
             self._functions[kernel] = self._load_binary(kernel, binaries[kernel.source])
 
     def close(self) -> None:
-        with self, contextlib.suppress(Exception):
+        with contextlib.suppress(Error), self:
             self.synchronize()
         self._functions.clear()
-        self._pool.release()
+        self.pool.close()
 
-    def allocate_recycled(self, nbytes: int) -> Memory:
-        """For arrays that come and go with each run."""
-        loan = self._pool.lend(nbytes)
-        return Memory(loan.block.address, nbytes, loan)
+    def memory_bytes(self) -> tuple[int, int]:
+        """What is free, and what there is in all."""
+        page = os.sysconf("SC_PAGE_SIZE")
+        return page * os.sysconf("SC_AVPHYS_PAGES"), page * os.sysconf("SC_PHYS_PAGES")
+
+    def require(self, nbytes: int) -> None:
+        """Raises unless the session may hold this much more."""
+        if not self.budget.allows(nbytes):
+            self.pool.trim(0)
+            if not self.budget.allows(nbytes):
+                raise self.budget.refusal(nbytes, self.memory_bytes()[0])
+
+    def allocate(self, nbytes: int) -> Memory:
+        self.require(nbytes)
+        memory = self._allocate(nbytes)
+        self.budget.count(memory.owner, nbytes)
+        return memory
 
     def _wait_for_readers(self) -> None:
         """Waits for other libraries' work, if any of them has been shown this device's memory."""
         return
 
     def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
+        raise UnsupportedError(f"{self.name} has no tensor maps")
+
+    def encode_relative_tensor_map(self, recipe: TensorMap, evaluate: Evaluator) -> bytes:
+        """Adding its buffer's address to the first 64-bit word completes it."""
         raise UnsupportedError(f"{self.name} has no tensor maps")
 
     def wait_for_stream(self, stream: int) -> None:
@@ -125,7 +149,7 @@ class Device(ABC):
     def _load_binary(self, kernel: Kernel, binary: bytes) -> Any: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Memory: ...
+    def _allocate(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
     def allocate_shared(self, nbytes: int) -> tuple[Memory, NDArray[np.uint8]]:

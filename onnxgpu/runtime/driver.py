@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from collections import deque
@@ -12,12 +13,26 @@ from typing import Any
 
 from onnxgpu.errors import DeviceError, OutOfMemoryError
 
-OUT_OF_MEMORY, INSUFFICIENT_DRIVER, NO_DEVICE = 2, 35, 100
+OUT_OF_MEMORY, NOT_INITIALISED, INSUFFICIENT_DRIVER, NO_DEVICE = 2, 3, 35, 100
+_FATAL = frozenset((214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911))  # they end the context
+_FORKED = (
+    "CUDA was started before this process forked, and cannot be used here; "
+    "start processes with the 'spawn' or 'forkserver' method"
+)
+
+unusable: str | None = None  # why this process can use CUDA no longer
+_has_started = _is_forked = False
+
+
+def require_usable() -> None:
+    if unusable is not None:
+        raise DeviceError(unusable)
 
 
 @functools.cache
 def api() -> Any:
     """cuda-python's driver module, initialised."""
+    global _has_started
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -28,8 +43,12 @@ def api() -> Any:
         raise DeviceError("no NVIDIA driver was found; install one, or use the host device") from error
     if int(status) == NO_DEVICE:
         raise DeviceError("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    if int(status) == NOT_INITIALISED and _is_forked:
+        _give_up(_FORKED)
+        require_usable()
     if int(status):
         raise DeviceError(f"the NVIDIA driver did not start ({status.name}); check nvidia-smi")
+    _has_started = True
     return driver
 
 
@@ -37,22 +56,37 @@ def check(result: tuple[Any, ...]) -> Any:
     """What a driver call returned besides its status."""
     status = result[0]
     if status:
-        kind = OutOfMemoryError if status == OUT_OF_MEMORY else DeviceError
-        raise kind(f"the CUDA driver reported {status.name}: {api().cuGetErrorString(status)[1].decode()}")
+        message = f"the CUDA driver reported {status.name}: {api().cuGetErrorString(status)[1].decode()}"
+        if status in _FATAL:
+            _give_up(f"CUDA is unusable after an earlier fatal error ({status.name}); restart the process")
+            message += "; CUDA cannot recover from that, so restart the process"
+        raise (OutOfMemoryError if status == OUT_OF_MEMORY else DeviceError)(message)
     return result[1] if len(result) == 2 else result[1:]
 
 
-class Context:
-    """A device's primary context, which other libraries in the process share."""
+def _give_up(reason: str) -> None:
+    global unusable
+    unusable = unusable or reason
 
-    def __init__(self, device: Any) -> None:
-        self._api = api()
-        self.handle = check(self._api.cuDevicePrimaryCtxRetain(device))
+
+class Context:
+    """A context that others in the process share, and that is never destroyed here."""
+
+    def __init__(self, handle: Any) -> None:
+        self._api, self.handle = api(), handle
+        self._identity = check(self._api.cuCtxGetId(handle))
 
     def release_now(self, release: Callable[[Any], Any], handle: Any) -> None:
-        self._api.cuCtxPushCurrent(self.handle)
+        cu = self._api
+        # A context that its maker has destroyed took everything with it, and a later one may have the same handle.
+        if unusable is not None or cu.cuCtxGetId(self.handle)[1] != self._identity:
+            return
+        cu.cuCtxPushCurrent(self.handle)
+        # The garbage collector may also run in a caller's capture, which a release in any other mode would end.
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         release(handle)
-        self._api.cuCtxPopCurrent()
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+        cu.cuCtxPopCurrent()
 
     def own(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
         """Releases the handle once its owner is gone."""
@@ -62,8 +96,17 @@ class Context:
 @functools.cache
 def primary_context(ordinal: int) -> Context:
     """Kept for the life of the process: making it again would cost a quarter of a second."""
-    return Context(check(api().cuDeviceGet(ordinal)))
+    return Context(check(api().cuDevicePrimaryCtxRetain(check(api().cuDeviceGet(ordinal)))))
 
+
+def _after_fork() -> None:
+    global _is_forked
+    _is_forked = True
+    if _has_started:
+        _give_up(_FORKED)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 # The garbage collector may run in the middle of a capture, where freeing memory is illegal.
 _postponed: deque[tuple[Context, Callable[[Any], Any], Any]] = deque()

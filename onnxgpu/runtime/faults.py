@@ -7,7 +7,7 @@ import struct
 import numpy as np
 
 from onnxgpu.errors import IndexOutOfRangeError
-from onnxgpu.runtime.device import Device
+from onnxgpu.runtime.device import Device, Memory
 
 
 class FaultRecord:
@@ -17,6 +17,9 @@ class FaultRecord:
         self._memory, shared = device.allocate_shared(24)
         self._words = shared.view(np.int64)
         self._sites: dict[str, int] = {}
+
+    def close(self) -> None:
+        self._memory, self._words = Memory(0, 0, None), np.zeros_like(self._words)
 
     def site(self, node: str) -> bytes:
         """The kernel argument for a node."""

@@ -77,7 +77,7 @@ class HostDevice(Device):
             Path(folder, name).write_bytes(binary)
             return _Library(Path(folder, name), kernel.threads)
 
-    def allocate(self, nbytes: int) -> Memory:
+    def _allocate(self, nbytes: int) -> Memory:
         try:
             block = np.empty(nbytes + ALIGNMENT, np.uint8)
         except (MemoryError, ValueError):

@@ -51,7 +51,13 @@ class Handle:
         self._as_parameter_ = ctypes.c_void_p()
         self._checked(f"{kind.name}Create{kind.suffix}", ctypes.byref(self._as_parameter_))
         device._context.own(self, library[f"{kind.name}Destroy{kind.suffix}"], self._as_parameter_)
-        self.call(f"{kind.name}SetStream{kind.suffix}", ctypes.c_void_p(device.stream))
+        self._stream: int | None = None
+
+    def use_stream(self, stream: int) -> None:
+        if stream == self._stream:
+            return
+        kind, workspace, self._stream = self._kind, self._workspace, stream
+        self.call(f"{kind.name}SetStream{kind.suffix}", ctypes.c_void_p(stream))
         if workspace is not None:  # after the stream, since setting that resets the workspace
             self.call("cublasSetWorkspace_v2", ctypes.c_void_p(workspace.address), ctypes.c_size_t(workspace.nbytes))
 

@@ -2,65 +2,131 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from onnxgpu.errors import OutOfMemoryError
-
-if TYPE_CHECKING:
-    from onnxgpu.runtime.device import Memory
-
-MOST_IDLE_BYTES = 256 << 20
-_SMALLEST = 1 << 16
+from onnxgpu.plan.arena import aligned
+from onnxgpu.runtime.growth import GROWTHS, Growth
+from onnxgpu.runtime.memory import Memory
 
 
-class Loan:
+@dataclass(eq=False, slots=True)
+class _Slab:
+    """One allocation, cut into equal blocks: a decoder's cache has dozens of arrays, which all grow together."""
+
+    memory: Memory
+    block_bytes: int
+    idle: list[int]  # the addresses of the blocks that are not on loan
+
+    @property
+    def is_idle(self) -> bool:
+        return len(self.idle) * self.block_bytes == self.memory.nbytes
+
+
+_Block = tuple[_Slab, int, int]  # with its address, and the bytes that were asked for
+
+
+class _Loan:
     """Hands a block back when the last array over it is gone."""
 
-    __slots__ = ("_returned", "block")
+    __slots__ = ("_block", "_returned")
 
-    def __init__(self, block: Memory, returned: deque[Memory]) -> None:
-        self.block, self._returned = block, returned
+    def __init__(self, block: _Block, returned: deque[_Block]) -> None:
+        self._block, self._returned = block, returned
 
     def __del__(self) -> None:
-        self._returned.append(self.block)
+        self._returned.append(self._block)
 
 
 class Pool:
-    """`wait_for_readers` returns once no other library's stream can still be reading a returned block."""
+    """It holds about as much as was ever on loan at once, and `growth` says how much more.
+
+    `wait_for_readers` returns once no other library's stream can still be reading a returned block.
+    """
 
     def __init__(self, allocate: Callable[[int], Memory], wait_for_readers: Callable[[], None]) -> None:
+        self.growth: Growth = GROWTHS["gradual"]
         self._allocate, self._wait_for_readers = allocate, wait_for_readers
-        self._returned: deque[Memory] = deque()  # filled from any thread
-        self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
-        self._idle_bytes = 0
+        self._returned: deque[_Block] = deque()  # filled from any thread
+        self._open: dict[int, list[_Slab]] = {}  # those with idle blocks, by the size of a block
+        self._asked = self._most_asked = self._on_loan = self._held = 0
 
-    def lend(self, nbytes: int) -> Loan:
-        step = max(_SMALLEST, 1 << max(nbytes.bit_length() - (1 if nbytes < 1 << 22 else 3), 0))
-        size = max(nbytes + -nbytes % step, _SMALLEST)
+    def lend(self, sizes: Sequence[int]) -> list[Memory]:
         if self._returned:
             self._take_back()
-        if self._idle[size]:
-            self._idle_bytes -= size
-            return Loan(self._idle[size].pop(), self._returned)
+        counts = Counter(sizes)
+        self._most_asked = max(self._most_asked, self._asked + sum(aligned(x or 1) * n for x, n in counts.items()))
+        lent = {nbytes: self._idle_blocks(nbytes, counts[nbytes]) for nbytes in sorted(counts, reverse=True)}
+        for nbytes, blocks in lent.items():
+            if len(blocks) < counts[nbytes]:
+                blocks += self._new_blocks(nbytes, counts[nbytes] - len(blocks))
+        return [lent[nbytes].pop() for nbytes in sizes]
+
+    def _room(self) -> int:
+        return self.growth(self._most_asked, self._most_asked)
+
+    def _idle_blocks(self, nbytes: int, count: int) -> list[Memory]:
+        blocks: list[Memory] = []
+        while count and (fitting := [size for size in self._open if size >= nbytes]):
+            slab = self._open[min(fitting)][-1]
+            taken, size = min(count, len(slab.idle)), aligned(nbytes or 1)
+            if slab.block_bytes > self.growth(size, size) and self._on_loan + taken * slab.block_bytes > self._room():
+                break
+            blocks += self._take(slab, nbytes, taken)
+            count -= taken
+        return blocks
+
+    def _take(self, slab: _Slab, nbytes: int, count: int) -> list[Memory]:
+        """From the last of the open slabs of its size."""
+        addresses, size, returned = slab.idle[-count:], aligned(nbytes or 1), self._returned
+        del slab.idle[-count:]
+        if not slab.idle:
+            self._open[slab.block_bytes].pop()
+            if not self._open[slab.block_bytes]:
+                del self._open[slab.block_bytes]
+        self._asked += count * size
+        self._on_loan += count * slab.block_bytes
+        return [Memory(address, nbytes, _Loan((slab, address, size), returned)) for address in addresses]
+
+    def _new_blocks(self, nbytes: int, count: int) -> list[Memory]:
+        exact = aligned(nbytes or 1)
+        outgrown = max((size for size in self._open if size < exact), default=0)
+        size = self.growth(outgrown, exact) // aligned(1) * aligned(1)
+        self.trim(self._room() - count * size)
         try:
-            return Loan(self._allocate(size), self._returned)
+            memory = self._allocate(count * size)
         except OutOfMemoryError:
-            self.release()
-            return Loan(self._allocate(size), self._returned)
+            self.trim(0)
+            memory, size = self._allocate(count * exact), exact
+        slab = _Slab(memory, size, list(range(memory.address, memory.address + memory.nbytes, size)))
+        self._open.setdefault(size, []).append(slab)
+        self._held += memory.nbytes
+        return self._take(slab, nbytes, count)
+
+    def trim(self, most_bytes: int) -> None:
+        """Frees idle slabs, the smallest first, until the pool holds no more than this."""
+        if self._returned:
+            self._take_back()
+        for size in sorted(self._open):
+            for slab in self._open.pop(size):
+                if self._held > most_bytes and slab.is_idle:
+                    self._held -= slab.memory.nbytes
+                else:
+                    self._open.setdefault(size, []).append(slab)
+
+    def close(self) -> None:
+        """Frees what is idle. Blocks on loan are freed when they come back."""
+        returned, self._open, self._returned = self._returned, {}, deque()
+        returned.clear()
 
     def _take_back(self) -> None:
         blocks = [self._returned.popleft() for _ in range(len(self._returned))]
         self._wait_for_readers()
-        if self._idle_bytes + sum(block.nbytes for block in blocks) > MOST_IDLE_BYTES:
-            self._idle, self._idle_bytes = defaultdict(list), 0
-        for block in blocks:
-            if self._idle_bytes + block.nbytes <= MOST_IDLE_BYTES:
-                self._idle[block.nbytes].append(block)
-                self._idle_bytes += block.nbytes
-
-    def release(self) -> None:
-        """Frees what is idle. Blocks on loan are freed when they come back."""
-        self._returned.clear()
-        self._returned, self._idle, self._idle_bytes = deque(), defaultdict(list), 0
+        for slab, address, size in blocks:
+            if not slab.idle:
+                self._open.setdefault(slab.block_bytes, []).append(slab)
+            slab.idle.append(address)
+            self._asked -= size
+            self._on_loan -= slab.block_bytes

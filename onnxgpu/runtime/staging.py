@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxgpu.errors import UsageError
 from onnxgpu.plan.arena import aligned
 from onnxgpu.runtime.device import bytes_at, bytes_of
 from onnxgpu.runtime.driver import Context, api, check
@@ -64,3 +65,18 @@ class Staging:
         check(self._api.cuStreamSynchronize(self._stream))
         for chunk, view in arriving:
             chunk[:] = view
+
+
+class Unstaged:
+    """For a device that is closed, and so idle, but whose arrays a caller still reads. It holds nothing."""
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        raise UsageError("the session is closed; open a new one")
+
+    def download(self, transfers: Sequence[tuple[int, NDArray[Any]]]) -> None:
+        for address, array in transfers:
+            if array.nbytes:
+                check(api().cuMemcpyDtoH(array.ctypes.data, address, array.nbytes))
+
+    def wait(self) -> None:
+        return

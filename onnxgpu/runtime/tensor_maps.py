@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 
+from onnxgpu.errors import DeviceError
 from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import TensorMap
 from onnxgpu.runtime.driver import api, check
@@ -42,3 +43,11 @@ def encode(recipe: TensorMap, address: int, evaluate: Evaluator, driver_version:
     if driver_version <= _LAST_FAULTY_DRIVER and span < 128 * 1024:
         words[10] &= ~0x20  # these drivers wrongly set bit 21 of the second word for small tensors
     return bytes(words)
+
+
+def encode_relative(recipe: TensorMap, stand_in: int, evaluate: Evaluator, driver_version: int) -> bytes:
+    """A map whose first word lacks the buffer's address. `stand_in` is any aligned address on the device."""
+    encoded, offset = encode(recipe, stand_in, evaluate, driver_version), evaluate.integer(recipe.offset)
+    if int.from_bytes(encoded[:8], "little") != stand_in + offset:
+        raise DeviceError("this driver's tensor maps have a form that onnxgpu does not know; choose the mma tier")
+    return offset.to_bytes(8, "little", signed=True) + encoded[8:]

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import struct
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxgpu.errors import OutOfMemoryError
-from onnxgpu.ir.traverse import Evaluator, Values
-from onnxgpu.plan import arena
+from onnxgpu.ir.traverse import Values
 from onnxgpu.plan.data import Buffer, Kernel, Launch, Segment
 from onnxgpu.plan.options import Options
 from onnxgpu.plan.user import callback_of, is_capturable, may_start_early
@@ -20,14 +19,15 @@ from onnxgpu.runtime.callbacks import Resources, Site
 from onnxgpu.runtime.capacity import capacity_for
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.constants import Constants
-from onnxgpu.runtime.device import Call, Device, Memory, in_sequence, weak_method
+from onnxgpu.runtime.demand import ARENA, Demand, Layout, Slot
+from onnxgpu.runtime.device import Call, Device, Memory, in_sequence
 from onnxgpu.runtime.faults import FaultRecord
-from onnxgpu.runtime.growth import Growth
+from onnxgpu.runtime.growth import GROWTHS, Growth
+from onnxgpu.runtime.table import Table
 
-Slot = tuple[str, str]  # a buffer's kind and key
-ARENA: Slot = ("scratch", "")
+_NEW_TABLE: Slot = ("table", "")
 MOST_INSTANCES = 256
-MOST_RECORDINGS = 64  # of one instance, for the shapes that its callbacks have met
+MOST_RECORDINGS = 64  # of one instance, for the addresses, and the shapes of its callbacks, that it has met
 
 
 @dataclass
@@ -54,117 +54,144 @@ class Runtime:
         self.device, self.options, self.captures = device, options, captures
         self.memory_limit, self.progress, self.growth = memory_limit, progress, growth
         self.faults = FaultRecord(device)
+        device.budget.limit, device.pool.growth = memory_limit, growth if memory_limit is None else GROWTHS["exact"]
         self.constants = Constants(device, self.faults)
         self.callback_resources = Resources(device, options, memory_limit)
         self.statistics = Statistics()
 
     def close(self) -> None:
         self.device.close()
+        self.constants.close()
+        self.faults.close()
         resources = self.callback_resources  # which a caller's callback may still refer to
         for held in (resources.handles, resources.scratch, resources.retired):
             held.clear()
 
 
 class Workspace:
-    """Slots only grow. When one moves, every graph here is stale, which `generation` tells."""
+    """Slots only grow. When one moves, every table made before is stale, which `generation` tells."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.slots: dict[Slot, Memory] = {}
         self.generation = 0
+        self._layouts: weakref.WeakKeyDictionary[Segment, Layout] = weakref.WeakKeyDictionary()
         self._instances: list[Instance] = []
 
     def reserve(self, slot: Slot, nbytes: int) -> Memory:
-        """Growing loses the contents, and rounds up so that it is rare."""
-        memory = self.slots.get(slot)
-        if memory is not None and memory.nbytes >= nbytes:
-            return memory
-        limit = self.runtime.memory_limit
-        if memory is not None:
-            self.forget(slot)
+        """Growing loses the contents."""
+        if (memory := self.slots.get(slot)) is None or memory.nbytes < nbytes:
             del memory
-            nbytes = nbytes if limit is not None else nbytes + min(max(nbytes, 1 << 20), 1 << 28)
-        self.check_room(nbytes)
-        self.slots[slot] = self.runtime.device.allocate(nbytes)
+            self.provide({slot: nbytes})
         return self.slots[slot]
 
-    def check_room(self, nbytes: int) -> None:
-        runtime, limit = self.runtime, self.runtime.memory_limit
-        if limit is None:
-            return
-        shared = runtime.constants.nbytes + runtime.callback_resources.nbytes
-        if (needed := shared + sum(x.nbytes for x in self.slots.values()) + nbytes) > limit:
-            raise OutOfMemoryError(
-                f"this needs at least {needed:,} bytes of device memory, over the limit of {limit:,}"
-            )
+    def adopt(self, slot: Slot, memory: Memory) -> None:
+        """Makes a caller's memory a slot."""
+        self._free([slot])
+        self.slots[slot] = memory
 
-    def forget(self, slot: Slot) -> None:
-        self.runtime.device.synchronize()
-        self.generation += 1
-        self._instances.clear()
-        del self.slots[slot]
+    def provide(self, needs: Mapping[Slot, int], segment: Segment | None = None, spare: int = 0) -> None:
+        """Grows slots, and brings a segment's constants. Unless all that and `spare` bytes fit, it does none of it."""
+        runtime, slots, device = self.runtime, self.slots, self.runtime.device
+        exact = {slot: nbytes for slot, nbytes in needs.items() if slot not in slots or slots[slot].nbytes < nbytes}
+        present = {slot: slots[slot].nbytes for slot in exact if slot in slots}
+        grown = {slot: runtime.growth(present.get(slot, 0), nbytes) for slot, nbytes in exact.items()}
+        missing = None if segment is None else runtime.constants.missing_for(segment)
+        kept, temporary = (0, 0) if missing is None else (missing.kept_bytes, missing.temporary_bytes)
+
+        def more_for(sizes: Mapping[Slot, int]) -> int:
+            return kept + max(temporary, sum(sizes.values()) + spare) - sum(present.values())
+
+        if not device.budget.allows(more_for(grown)):
+            device.require(more_for(grown := exact))
+        self._free(list(present))
+        if segment is not None and missing is not None:
+            runtime.constants.provide(segment, missing, runtime.progress)
+        for slot, nbytes in grown.items():
+            try:
+                slots[slot] = device.allocate(nbytes)
+            except OutOfMemoryError:
+                device.pool.trim(0)
+                slots[slot] = device.allocate(exact[slot])
+
+    def _free(self, slots: Sequence[Slot]) -> None:
+        if in_use := [slot for slot in slots if slot in self.slots]:
+            self.runtime.device.synchronize()
+            self.generation += 1
+            for slot in in_use:
+                del self.slots[slot]
 
     def instance(self, segment: Segment, values: Values) -> Instance:
         for instance in reversed(self._instances):
             if instance.segment is segment and instance.capacity.admits(values):
                 return instance
-        instance = Instance(self, segment, values)
+        if segment not in self._layouts:
+            self._layouts[segment] = Layout(segment, self.runtime.options.allows("reuse"))
+        instance = Instance(self.runtime, segment, self._layouts[segment], values)
         self._instances = [*self._instances[1 - MOST_INSTANCES :], instance]
         return instance
+
+    def place(
+        self,
+        instance: Instance,
+        demand: Demand,
+        values: Values,
+        lent: Mapping[Slot, Memory],
+        arriving: Mapping[Slot, int],
+        spare: int,
+    ) -> bytes:
+        """Finds memory for a run of the instance, and for inputs that are `arriving`; and gives the run's table."""
+        layout, slots, needs = instance.layout, self.slots, dict(arriving)
+        needs |= {
+            x: n for x, n in zip(layout.slots, demand.slot_bytes, strict=True) if x not in lent and x not in needs
+        }
+        needs[ARENA] = demand.arena_bytes
+        if instance.table_memory is None:
+            self.provide(
+                needs | {_NEW_TABLE: instance.table.nbytes if instance.table.offsets else 0}, instance.segment, spare
+            )
+            instance.table_memory = slots.pop(_NEW_TABLE)
+        elif any(slot not in slots or slots[slot].nbytes < nbytes for slot, nbytes in needs.items()):
+            self.provide(needs, None, spare)
+        addresses = [(lent.get(slot) or slots[slot]).address for slot in layout.slots]
+        runtime, scratch = self.runtime, demand.offsets + slots[ARENA].address
+        return instance.table.contents(runtime.device, values, addresses, scratch, runtime.constants.address)
 
 
 @dataclass
 class _Recording:
-    """A callback works on plain numbers, so unlike a kernel it needs another graph for each set of its shapes."""
+    """Plain addresses, and the shapes that a callback works on, are fixed in a graph."""
 
     sites: dict[Launch, Site]
     run: Call | None = None
+    calls: Sequence[Call] = ()
 
 
 class Instance:
-    """A segment with its addresses and grids fixed. Plain launches and the captured graph walk the same calls."""
+    """A segment with its grids fixed. Plain launches and the captured graph walk the same calls."""
 
-    def __init__(self, workspace: Workspace, segment: Segment, values: Values) -> None:
-        self.segment, self.capacity = segment, capacity_for(segment, values, workspace.runtime.memory_limit is not None)
-        self.runtime = runtime = workspace.runtime
-        runtime.constants.provide(segment, runtime.progress)
-        self._addresses = self._place_buffers(workspace)
-        self._table = arguments.SizeTable(each for launch in segment.launches for each in (launch, *launch.variants))
-        self._table_memory = runtime.device.allocate(self._table.nbytes) if self._table.nbytes else Memory(0, 0, None)
-        self._table_contents = b""
+    def __init__(self, runtime: Runtime, segment: Segment, layout: Layout, values: Values) -> None:
+        self.runtime, self.segment, self.layout, self.capacity = runtime, segment, layout, capacity_for(segment, values)
+        self.table = Table((each for launch in segment.launches for each in (launch, *launch.variants)), layout)
+        self.table_memory: Memory | None = None
+        self._contents, self._words = b"", memoryview(b"").cast("q")
         self.launches: Sequence[Launch] = segment.launches
-        self._is_tuned, self._check_room = False, weak_method(workspace.check_room)
+        self._is_tuned = False
         self._callbacks = {launch: found for launch in segment.launches if (found := callback_of(launch))}
-        self._recordings: dict[tuple[tuple[int, ...], ...], _Recording] = {}
+        self._recordings: dict[tuple[bytes, ...], _Recording] = {}
         self._recording: _Recording | None = None
 
-    def _place_buffers(self, workspace: Workspace) -> dict[Buffer, int]:
-        segment, limits = self.segment, self.capacity.limits
-        spans = arena.lifetimes(segment.launches)
-        offsets, total = arena.pack(spans, {x: limits[x.nbytes] for x in spans}, self.runtime.options.allows("reuse"))
-        base = workspace.reserve(ARENA, total).address if spans else 0
-        results = [result.buffer for result in (*segment.reads, *segment.outputs)]
-        for buffer in (*results, *(buffer for launch in segment.launches for buffer in launch.written)):
-            if buffer.kind != "scratch":
-                workspace.reserve((buffer.kind, buffer.key), limits[buffer.nbytes])
-        addresses = {buffer: base + offset for buffer, offset in offsets.items()}
-        for buffer in (*results, *(buffer for launch in segment.launches for buffer in launch.buffers)):
-            if buffer.kind == "constant":
-                addresses[buffer] = self.runtime.constants.address(buffer)
-            elif buffer.kind != "scratch":
-                addresses[buffer] = workspace.slots[buffer.kind, buffer.key].address
-        return addresses
-
     def address(self, buffer: Buffer) -> int:
-        return self._addresses[buffer]
-
-    def table_for(self, evaluate: Evaluator) -> bytes:
-        return self._table.contents(self.runtime.device, self.address, evaluate.values)
+        """In the latest run."""
+        if buffer.kind == "constant":
+            return self.runtime.constants.address(buffer)
+        return self._words[self.table.first_address + self.layout.numbers[buffer]]
 
     def call_for(self, launch: Launch, kernel: Kernel | None = None, prefix: bytes = b"") -> Call:
         """`kernel` stands in for the launch's own, and takes `prefix` before the same arguments."""
-        runtime, table_address = self.runtime, self._table_memory.address
-        packed = arguments.pack(launch, runtime.device, self.address, runtime.faults, self._table, table_address)
+        assert self.table_memory is not None
+        runtime, table = self.runtime, (self.table.offsets, self.table_memory.address)
+        packed = arguments.pack(launch, runtime.device, self.address, runtime.faults, *table)
         blocks = self.capacity.limits[launch.blocks]
         overlaps = runtime.options.allows("overlap") and may_start_early(launch)
         call = runtime.device.prepare(kernel or launch.kernel, blocks, prefix + packed, overlaps)
@@ -182,39 +209,47 @@ class Instance:
         return pieces[0] if len(pieces) == 1 else in_sequence(pieces)
 
     def run(self, table: bytes) -> None:
-        if table != self._table_contents:
-            self.runtime.device.upload(self._table_memory.address, np.frombuffer(table, np.uint8))
-            self._table_contents = table
-            if self._callbacks:
-                self._recording = None
-        if self._recording is None:
-            self._recording = self._recording_for(table)
+        if table != self._contents or self._recording is None:
+            self._recording = self._switch_to(table)
         if self._recording.run is None:
-            self._recording.run = self._first_run()
+            self._first_run(self._recording)
         else:
             self._recording.run()
 
-    def _recording_for(self, table: bytes) -> _Recording:
-        blocks = [callback.shapes for callback in self._callbacks.values()]
-        key = tuple(struct.unpack_from(f"{len(x.sizes)}q", table, self._table.offsets[x]) for x in blocks)
+    def launch_again(self) -> None:
+        """The latest run's launches one by one, for a caller's capture, which cannot take a graph."""
+        assert self._recording is not None
+        in_sequence(self._recording.calls)()
+
+    def _switch_to(self, table: bytes) -> _Recording:
+        if self.table.offsets:
+            assert self.table_memory is not None
+            self._contents = b""  # in case the upload is interrupted
+            self.runtime.device.upload(self.table_memory.address, np.frombuffer(table, np.uint8))
+        self._contents, self._words = table, memoryview(table).cast("q")
+        if self.layout.may_move and self._recording is not None:
+            return self._recording
+        starts = [(self.table.offsets[x.shapes], x.shapes.sizes) for x in self._callbacks.values()]
+        shapes = [table[start : start + 8 * len(sizes)] for start, sizes in starts]
+        key = (table[8 * self.table.first_address :], *shapes)
         if key not in self._recordings:
             if len(self._recordings) >= MOST_RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
             sites = {
-                launch: Site(callback, sizes, self.address, self.runtime.callback_resources, self._check_room)
-                for (launch, callback), sizes in zip(self._callbacks.items(), key, strict=True)
+                launch: Site(callback, memoryview(sizes).cast("q"), self.address, self.runtime.callback_resources)
+                for (launch, callback), sizes in zip(self._callbacks.items(), shapes, strict=True)
             }
             self._recordings[key] = _Recording(sites)
         return self._recordings[key]
 
-    def _first_run(self) -> Call:
-        """Runs the launches, and gives what runs them again."""
+    def _first_run(self, recording: _Recording) -> None:
+        """Runs the launches, and notes what runs them again."""
         runtime = self.runtime
         if not self._is_tuned:
             self.launches, self._is_tuned = self._tuned_launches(), True
             runtime.device.load((launch.kernel for launch in self.launches), runtime.progress)
             runtime.statistics.compiled_kernels = runtime.device.compiler.compiled
-        calls = [self.call_for(launch) for launch in self.launches]
+        calls = recording.calls = [self.call_for(launch) for launch in self.launches]
         if self._callbacks:
             self._rehearse(calls)
         is_captured = runtime.captures and any(map(is_capturable, self.launches))
@@ -222,7 +257,7 @@ class Instance:
         runtime.statistics.captures += is_captured
         if not self._callbacks:
             run()
-        return run
+        recording.run = run
 
     def _rehearse(self, calls: Sequence[Call]) -> None:
         """Callbacks get their memory and handles outside a capture, and the stream is done with both before one."""

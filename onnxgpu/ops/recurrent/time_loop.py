@@ -86,9 +86,7 @@ def _emit(layer: Recurrence, operands: Sequence[Tensor], writes_sequence: bool, 
     spill = call.scratch(total, 1 if is_shared else blocks * workspace)
     writes = {"sequence": call.outputs[0], "states": call.outputs[1], "spill": spill}
     for name, storage in {**reads, **writes}.items():
-        writer.allow_for(storage.buffer.nbytes)
-        pointer = writer.pointer(storage, is_written=name in writes)
-        writer.text.line(f"DEVICE auto {name}(const Arguments& p) {{ return {pointer}; }}")
+        writer.define_pointer(name, storage, is_written=name in writes)
     _define_cell(writer, layer, dict(zip(operands, call.inputs, strict=True)))
     writer.text.line('#include "recurrent.cuh"')
     return [writer.launch("recurrent", to_expr(blocks), threads, synchronises=True, detail=f"{width} units")]
