@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 import onnxgpu
 from models import FILES
 from models.cells import relative_error
+from models.footprint import Footprint
 from onnxgpu.runtime.workspace import Statistics
 
 PROMPT = [11, 42, 7, 93, 58, 20, 64, 31]
@@ -34,6 +35,7 @@ class Generation:
     logits: list[NDArray[Any]]  # for each of them
     seconds: list[float]  # for each step; the first reads the whole prompt
     totals: Statistics  # the session's, at the end
+    footprint: Footprint | None
 
     def __str__(self) -> str:
         prompt, *steps = (1e3 * seconds for seconds in self.seconds)
@@ -42,10 +44,13 @@ class Generation:
             f"the prompt in {prompt:.1f} ms, then {statistics.mean(steps):.3f} ms a token "
             f"(median {statistics.median(steps):.3f}, slowest {max(steps):.1f}) in {totals.launches} launches; "
             f"so far {totals.plans} plans, {totals.captures} captures, {totals.compiled_kernels} compiles"
+            + (f"; {self.footprint}" if self.footprint else "")
         )
 
 
-def generate(session: onnxgpu.Session, steps: int, choose: Callable[[int, NDArray[Any]], int]) -> Generation:
+def generate(
+    session: onnxgpu.Session, steps: int, choose: Callable[[int, NDArray[Any]], int], footprint: Footprint | None = None
+) -> Generation:
     """`choose` gives the token at a position from the logits before it. It is not timed."""
     names = [info.name for info in session.model.graph.inputs]
     cache = []
@@ -53,7 +58,7 @@ def generate(session: onnxgpu.Session, steps: int, choose: Callable[[int, NDArra
         assert info.shape and info.dtype
         shape = [size if isinstance(size, int) else 0 for size in info.shape]
         cache.append(session.to_device(np.zeros(shape, info.dtype.numpy)))
-    generation, new_tokens = Generation([], [], [], Statistics()), PROMPT
+    generation, new_tokens = Generation([], [], [], Statistics(), footprint), PROMPT
     for step in range(steps):
         if step:
             new_tokens = [choose(len(generation.tokens), generation.logits[-1])]
@@ -62,6 +67,8 @@ def generate(session: onnxgpu.Session, steps: int, choose: Callable[[int, NDArra
         logits, *cache = session.run(None, feeds)
         on_host = logits.numpy()
         generation.seconds.append(time.perf_counter() - start)
+        if footprint is not None:
+            footprint.note(session)
         generation.tokens += new_tokens
         generation.logits += list(on_host[0])
     generation.totals = replace(session.statistics)
@@ -76,7 +83,7 @@ def sample_then_repeat(path: Path, steps: int, **options: Any) -> dict[str, Gene
         return int(np.argmax(logits + random.gumbel(size=logits.shape)))
 
     with onnxgpu.Session(path, dynamic=FREE_DIMENSIONS, **options) as session:
-        first = generate(session, steps, sample)
+        first = generate(session, steps, sample, Footprint())
     with onnxgpu.Session(path, dynamic=FREE_DIMENSIONS, **options) as session:
         fresh, again = (generate(session, steps, lambda position, _: first.tokens[position]) for _ in range(2))
     return {"first session": first, "fresh session": fresh, "the same again": again}

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnxgpu
 from models.cells import Cell, Sample, load_samples, relative_error
+from models.footprint import Footprint
 from models.timing import median_us
 from models.workers import Steps
 
@@ -20,6 +21,7 @@ class Measurement:
     first_answer_s: float  # loading, planning and compiling included
     errors: list[float]  # for each sample
     limits: list[float | None]
+    footprint: Footprint = field(default_factory=Footprint)
 
     @property
     def is_accurate(self) -> bool:
@@ -36,7 +38,7 @@ class Measurement:
             verdict = "NOT JUDGED, as the cell was exported without a GPU"
         return (
             f"{self.microseconds:.1f} us, {self.launches} launches, first answer in {self.first_answer_s:.1f} s, "
-            f"errors {errors} allowed: {verdict}"
+            f"errors {errors} allowed: {verdict}; {self.footprint}"
         )
 
 
@@ -73,6 +75,7 @@ def _bind(path: Path, samples: list[Sample], mode: str, options: dict[str, Any])
                 binding.run()
                 errors.append(relative_error(binding.read()[0], sample.expected))
             limits = [sample.error_limit(mode) for sample in samples]
-            return Measurement(microseconds, session.statistics.launches, first_answer_s, errors, limits)
+            (footprint := Footprint()).note(binding)
+            return Measurement(microseconds, session.statistics.launches, first_answer_s, errors, limits, footprint)
 
     return measure

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from models.cells import Feeds
+from models.footprint import Footprint
 from models.oracle import onnxruntime_outputs, worst_error
 from models.published_inputs import WORKLOADS
 from models.timing import median_us
@@ -35,11 +36,13 @@ class Repeated:
     launches: int
     segments: int
     output_shape: tuple[int, ...]
+    footprint: Footprint
 
     def __str__(self) -> str:
         return (
             f"{self.milliseconds:.3f} ms in {self.launches} launches and {self.segments} segments for an output of "
-            f"{list(self.output_shape)}; first answer in {self.first_answer_s:.2f} s with {self.compiles} compiles"
+            f"{list(self.output_shape)}; first answer in {self.first_answer_s:.2f} s with {self.compiles} compiles; "
+            f"{self.footprint}"
         )
 
 
@@ -50,6 +53,7 @@ class Unseen:
     compiles: int
     plans: int
     captures: int
+    footprint: Footprint
 
     @property
     def median_ms(self) -> float:
@@ -61,7 +65,8 @@ class Unseen:
 
     def __str__(self) -> str:
         times = " ".join(f"{a:.2f}/{b:.2f}" for a, b in zip(self.first_ms, self.repeat_ms, strict=True))
-        return f"{self.compiles} compiles, {self.plans} plans, {self.captures} captures; ms, first/repeat: {times}"
+        counts = f"{self.compiles} compiles, {self.plans} plans, {self.captures} captures"
+        return f"{counts}; {self.footprint}; ms, first/repeat: {times}"
 
 
 def check_accuracy(name: str, path: Path, options: dict[str, Any]) -> Accuracy:
@@ -108,7 +113,10 @@ def time_repeated(name: str, path: Path, options: dict[str, Any]) -> Repeated:
         first_answer_s = time.perf_counter() - start
         milliseconds = median_us(lambda: session.run(None, feeds), lambda: None) / 1e3  # `run` waits by itself
         counts = session.statistics
-        return Repeated(first_answer_s, counts.compiled_kernels, milliseconds, counts.launches, counts.segments, shape)
+        (footprint := Footprint()).note(session)
+        return Repeated(
+            first_answer_s, counts.compiled_kernels, milliseconds, counts.launches, counts.segments, shape, footprint
+        )
 
 
 def time_unseen(name: str, path: Path, options: dict[str, Any]) -> Unseen:
@@ -121,10 +129,11 @@ def time_unseen(name: str, path: Path, options: dict[str, Any]) -> Unseen:
             return 1e3 * (time.perf_counter() - start)
 
         session.run(None, workload.feeds(0))
-        before, first, repeat = replace(session.statistics), [], []
+        before, first, repeat, footprint = replace(session.statistics), [], [], Footprint()
         for feeds in map(workload.feeds, range(1, 1 + UNSEEN_SHAPES)):
             first.append(milliseconds(feeds))
             repeat.append(statistics.median(milliseconds(feeds) for _ in range(3)))
+            footprint.note(session)
         after = session.statistics
         compiles = after.compiled_kernels - before.compiled_kernels
-        return Unseen(first, repeat, compiles, after.plans - before.plans, after.captures - before.captures)
+        return Unseen(first, repeat, compiles, after.plans - before.plans, after.captures - before.captures, footprint)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -55,6 +55,9 @@ class Binding:
                 execution.run()
             self._fill_targets(execution)
         intake.finish_reading([*input_feed.values(), *outputs.values()])
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a binding belongs to one process; pickle the session, and bind again there")
 
     def _targets_for(self, outputs: Mapping[str, Any], positions: Mapping[str, int]) -> list[_Target]:
         if not isinstance(outputs, Mapping):

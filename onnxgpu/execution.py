@@ -134,8 +134,8 @@ class Execution:
         """Lets go of all device memory. Another run would take it anew."""
         for body in self.bodies.values():
             body.close()
-        self.workspace, self.steps, self._remembered = Workspace(self.runtime), [], {}
-        self._held, self._waiting, self._lent = {}, {}, {}
+        self.workspace.clear()
+        self.steps, self._remembered, self._held, self._waiting, self._lent = [], {}, {}, {}, {}
 
     def feed(
         self,

@@ -1,11 +1,14 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnx.reference import ReferenceEvaluator
 
-from models import decoder, tiny_decoder
+import onnxgpu
+from models import decoder, demo, tiny_decoder
 from models.layers import HEADS, WIDTH
 
 ROOT = Path(__file__).parents[1]
@@ -45,3 +48,56 @@ def test_a_long_generation_is_right_and_replays_a_handful_of_graphs(tmp_path, de
         np.testing.assert_allclose(generation.logits, uncached_logits(first.tokens), atol=1e-4)
     assert fresh.totals.captures <= 8
     assert again.totals.compiled_kernels == 0
+
+
+@pytest.fixture
+def classifier(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (path := tmp_path / "demo.onnx").write_bytes(demo.build().SerializeToString())
+    return path
+
+
+def lines_of(example, *arguments):
+    command = [sys.executable, ROOT / "examples" / example, *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout.splitlines()
+
+
+def labels_of(path, *leading_shape):
+    """Of the examples' random images, from the reference."""
+    reference = ReferenceEvaluator(str(path))
+    with onnxgpu.Session(path, device="host") as session:
+        (given,) = session.get_inputs()
+    images = np.random.default_rng(0).standard_normal((*leading_shape, *given.shape[1:]), np.float32)
+    return reference.run(None, {given.name: images.reshape(-1, *given.shape[1:])})[0].argmax(axis=1).tolist()
+
+
+def numbers_in(line):
+    return [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\d|\d", line)]
+
+
+def test_threads_and_processes_give_the_same_labels(classifier, device):
+    threads, processes = lines_of("workers.py", classifier, device)
+    assert numbers_in(threads) == numbers_in(processes) == labels_of(classifier, 6, 2)
+
+
+def test_batches_grow_until_the_memory_limit_refuses_one(classifier, device):
+    *fitting, refused, closed = map(numbers_in, lines_of("memory_limit.py", classifier, 400_000, device))
+    assert len(fitting) > 1 and all(0 < nbytes <= 400_000 for _, nbytes in fitting)
+    assert refused[0] == 2 * fitting[-1][0] and refused[1] > refused[2] == 400_000
+    assert closed == [0]
+
+
+def test_ray_data_labels_every_image(classifier, monkeypatch):
+    pytest.importorskip("ray.data")
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # never a cluster that happens to be running
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    (labels,) = (line for line in lines_of("ray_batches.py", classifier) if line.startswith("labels:"))
+    assert sorted(numbers_in(labels)) == sorted(labels_of(classifier, 12))
+
+
+@pytest.mark.gpu
+def test_a_model_runs_inside_torchs_graph(classifier):
+    pytest.importorskip("torch")
+    scores = [re.findall(r"-?\d+\.\d+", line) for line in lines_of("callers_stream.py", classifier)]
+    assert len(scores) == 3 and all(inside == outside for inside, outside in scores)
+    assert len({inside for inside, _ in scores}) > 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import numbers
 from typing import Any
 
 from onnxgpu.errors import DeviceError, UsageError
@@ -15,9 +16,10 @@ LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the default streams, which every cont
 def _address(what: str, given: Any) -> int:
     if isinstance(given, ctypes.c_void_p):
         return given.value or 0
-    if type(given).__name__ == f"CU{what}" or type(given).__name__ == f"cuda{what.title()}_t":
-        return int(given)
-    if hasattr(given, "__index__") and not isinstance(given, bool) and 0 <= int(given) < 1 << 64:
+    is_wrapped = type(given).__name__ in (f"CU{what}", f"cuda{what.title()}_t")  # by cuda-python
+    if is_wrapped or (
+        isinstance(given, numbers.Integral) and not isinstance(given, bool) and 0 <= int(given) < 1 << 64
+    ):
         return int(given)
     if hasattr(given, "handle"):  # cuda.core, Numba and PyCUDA
         return _address(what, given.handle)

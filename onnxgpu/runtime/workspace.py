@@ -114,6 +114,13 @@ class Workspace:
                 device.pool.trim(0)
                 slots[slot] = device.allocate(exact[slot])
 
+    def clear(self) -> None:
+        """Frees everything now, even what a traceback or a cycle still refers to."""
+        for instance in self._instances:
+            instance.close()
+        self.slots, self._instances, self._layouts = {}, [], weakref.WeakKeyDictionary()
+        self.generation += 1
+
     def _free(self, slots: Sequence[Slot]) -> None:
         if in_use := [slot for slot in slots if slot in self.slots]:
             self.runtime.device.synchronize()
@@ -180,6 +187,9 @@ class Instance:
         self._callbacks = {launch: found for launch in segment.launches if (found := callback_of(launch))}
         self._recordings: dict[tuple[bytes, ...], _Recording] = {}
         self._recording: _Recording | None = None
+
+    def close(self) -> None:
+        self.table_memory, self._recordings, self._recording, self._contents = None, {}, None, b""
 
     def address(self, buffer: Buffer) -> int:
         """In the latest run."""

@@ -1,0 +1,86 @@
+"""A binding writes into the caller's arrays."""
+
+import numpy as np
+import pytest
+
+import onnxgpu
+from onnxgpu.runtime.arrays import Borrowed
+from tests.graphs import model_of, node, random
+from tests.subgraphs import model
+
+X = random(4, 8)
+TWO = model_of([node("Neg", "x", "y"), node("Abs", "x", "z")], {"x": X}, outputs="y z")
+
+
+@pytest.fixture
+def session(device):
+    with onnxgpu.Session(TWO, device=device) as opened:
+        yield opened
+
+
+def test_an_output_is_written_in_place(session):
+    y = session.to_device(np.zeros_like(X))
+    binding = session.bind({"x": X}, outputs={"y": y})
+    np.testing.assert_array_equal(y.numpy(), -X)
+    binding.write({"x": 2 * X})
+    for _ in range(2):
+        binding.run()
+        np.testing.assert_array_equal(y.numpy(), -2 * X)
+    assert binding.outputs[0] is y and not binding._copies
+    np.testing.assert_array_equal(binding.read(), [-2 * X, abs(2 * X)])
+
+
+def test_a_strided_or_unaligned_output_is_filled_and_its_neighbours_are_left(session):
+    wide, flat = session.to_device(np.zeros((4, 8, 3), np.float32)), session.to_device(np.zeros((1, 34), np.float32))
+    y, z = (onnxgpu.DeviceArray(session.device, x.memory, x.borrowed.dtype, X.shape) for x in (wide, flat))
+    y.borrowed = wide.borrowed.part(2, 1, None)
+    z.borrowed = Borrowed(flat.memory.part(4, X.nbytes), z.borrowed.dtype, X.shape)
+    binding = session.bind({"x": 0 * X}, outputs={"y": y, "z": z})
+    binding.write({"x": X})
+    binding.run()
+    np.testing.assert_array_equal(wide.numpy(), np.stack([0 * X, -X, 0 * X], axis=2))
+    np.testing.assert_array_equal(flat.numpy()[0], [0, *abs(X).ravel(), 0])
+
+
+def test_an_input_may_be_bound_as_an_output_too(device):
+    x = random(70, 70)
+    turning = model_of([node("Transpose", "x", "t"), node("Add", "t one", "y")], {"x": x}, {"one": np.float32(1)})
+    with onnxgpu.Session(turning, device=device) as session:
+        state = session.to_device(x)
+        binding = session.bind({"x": state}, outputs={"y": state})
+        binding.run()
+        binding.run()
+        np.testing.assert_array_equal(state.numpy(), x.T + 1 + 1 + 1)
+
+
+def test_an_output_of_several_segments_is_checked_in_each_run(device):
+    with onnxgpu.Session(model([node("NonZero", "x", "y")], "x"), device=device) as session:
+        y = session.to_device(np.zeros((1, 2), np.int64))
+        binding = session.bind({"x": np.float32([0, 1, 1, 0])}, outputs={"y": y})
+        binding.write({"x": np.float32([1, 0, 0, 1])})
+        binding.run()
+        assert y.numpy().tolist() == [[0, 3]]
+        binding.write({"x": np.float32([1, 1, 0, 1])})
+        with pytest.raises(onnxgpu.InputError, match=r"'y' is int64\[1, 3\], but the array for it is int64\[1, 2\]"):
+            binding.run()
+        assert y.numpy().tolist() == [[0, 3]]
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "message"),
+    [
+        ("y", np.ones((5, 8), np.float32), r"is float32\[4, 8\], but the array for it is float32\[5, 8\]"),
+        ("y", np.ones((4, 8), np.int32), "the array for it is int32"),
+        ("w", np.ones((4, 8), np.float32), "'w'"),
+    ],
+)
+def test_a_wrong_array_is_refused_and_left_as_it_was(name, array, message, session):
+    on_device = session.to_device(array)
+    with pytest.raises(onnxgpu.Error, match=message):
+        session.bind({"x": X}, outputs={name: on_device})
+    np.testing.assert_array_equal(on_device.numpy(), array)
+
+
+def test_an_array_on_the_host_is_refused(session):
+    with pytest.raises(onnxgpu.InputError, match="must be an array on the device"):
+        session.bind({"x": X}, outputs={"y": np.zeros_like(X)})
