@@ -3,7 +3,7 @@
 
 constexpr unsigned MOST_FIBRES = 1024, FIBRE_STACK_BYTES = 64 * 1024 + 256;  // the odd part spreads them over the cache
 
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+#ifdef __x86_64__
 // swapcontext makes a system call at every switch, which would be most of a kernel's time.
 struct Fibre { void* stack_pointer; };
 extern "C" __attribute__((visibility("hidden"))) void switch_stacks(Fibre* from, Fibre* to);
@@ -36,8 +36,8 @@ struct BlockState {
   bool finished[MOST_FIBRES];
   unsigned threads, mailboxes[2][MOST_FIBRES];
   Meeting block, warps[MOST_FIBRES / 32];
-  void (*body)(void*);
-  void* closure;
+  void (*kernel)(const void*);
+  const void* arguments;
 };
 static thread_local BlockState* state;
 static thread_local char* stacks;
@@ -49,10 +49,11 @@ extern "C" __attribute__((visibility("default"))) unsigned long fibre_memory(cha
   return STATE_BYTES + 1ul * threads * FIBRE_STACK_BYTES;
 }
 
-static void pass_turn(BlockState& s) {
+// To the next fibre from `first` up to `end`. A warp that meets keeps the turn to itself, as the others cannot help it.
+static void pass_turn(BlockState& s, unsigned first, unsigned end) {
   const unsigned own = threadIdx.x;
   unsigned next = own;
-  do next = next + 1 == s.threads ? 0 : next + 1;
+  do next = next + 1 == end ? first : next + 1;
   while (s.finished[next] && next != own);
   threadIdx.x = next;
   if (next != own) switch_stacks(&s.fibres[own], &s.fibres[next]);
@@ -63,30 +64,30 @@ static void release_if_complete(Meeting& meeting) {
 }
 
 static void meet(BlockState& s, Meeting& meeting) {
-  const unsigned round = meeting.round;
+  const unsigned round = meeting.round, first = &meeting == &s.block ? 0 : threadIdx.x / 32 * 32;
+  const unsigned end = &meeting == &s.block || first + 32 > s.threads ? s.threads : first + 32;
   ++meeting.arrived;
   release_if_complete(meeting);
   for (unsigned turns = 0; meeting.round == round; ++turns) {
     if (turns > 1u << 24) __builtin_trap();  // a barrier that not all threads reach
-    pass_turn(s);
+    pass_turn(s, first, end);
   }
 }
 
 static void fibre_entry() {
   BlockState& s = *state;
-  s.body(s.closure);
+  s.kernel(s.arguments);
   const unsigned own = threadIdx.x;
   s.finished[own] = true;
   if (--s.block.expected == 0) switch_stacks(&s.fibres[own], &s.caller);
   --s.warps[own / 32].expected;
   release_if_complete(s.block), release_if_complete(s.warps[own / 32]);
-  pass_turn(s);
+  pass_turn(s, 0, s.threads);
 }
 
-template <class Body> static void run_block(unsigned threads, Body body) {
+static void run_as_fibres(unsigned threads, void (*kernel)(const void*), const void* arguments) {
   BlockState& s = *state;
-  s.threads = threads, s.block = {threads, 0, 0}, s.closure = &body;
-  s.body = [](void* closure) { (*static_cast<Body*>(closure))(); };
+  s.threads = threads, s.block = {threads, 0, 0}, s.kernel = kernel, s.arguments = arguments;
   for (unsigned t = 0; t < threads; ++t) {
     s.finished[t] = false;
     start_fibre(&s.fibres[t], stacks + 1ul * t * FIBRE_STACK_BYTES, fibre_entry);

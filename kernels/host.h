@@ -46,19 +46,22 @@ template <class T> DEVICE T atomicMin(T* at, T value) {
 
 DEVICE float __fmul_rn(float a, float b) { return a * b; }  // host kernels are compiled without contraction
 
+#define RUN_IN_TURN(threads) for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*p)
+#define RUN_AS_FIBRES(threads) run_as_fibres(threads, reinterpret_cast<void (*)(const void*)>(kernel), p)
+
 #ifdef SYNCHRONISES
 #include "fibres.h"
+#define RUN_BLOCK RUN_AS_FIBRES
 #else
-template <class Body> static void run_block(unsigned threads, Body body) {
-  for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) body();
-}
+#define RUN_BLOCK RUN_IN_TURN
 #endif
 
-#define KERNEL(threads, blocks)                                                                        \
-  static inline void kernel(const Arguments& p);                                                       \
-  extern "C" __attribute__((visibility("default"))) void run_blocks(const Arguments* p, unsigned grid, \
-                                                                    unsigned first, unsigned last) {   \
-    gridDim.x = grid;                                                                                  \
-    for (blockIdx.x = first; blockIdx.x < last; ++blockIdx.x) run_block(threads, [p] { kernel(*p); }); \
-  }                                                                                                    \
+// A library may hold several kernels, so onnxgpu/runtime/joining.py names each one's ENTRY_POINT.
+#define KERNEL(threads, blocks)                                                                         \
+  static inline void kernel(const Arguments& p);                                                        \
+  extern "C" __attribute__((visibility("default"))) void ENTRY_POINT(const Arguments* p, unsigned grid, \
+                                                                     unsigned first, unsigned last) {   \
+    gridDim.x = grid;                                                                                   \
+    for (blockIdx.x = first; blockIdx.x < last; ++blockIdx.x) RUN_BLOCK(threads);                       \
+  }                                                                                                     \
   static inline void kernel(const Arguments& p)

@@ -9,7 +9,9 @@ template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
 }
 
 DEVICE void copy_chunk(SharedAddress to, Chunk from) {
-  __builtin_memset(to, 0, 16), __builtin_memcpy(to, from.address, from.bytes);
+  if (from.bytes && uint64(from.address) % 16) __builtin_trap();  // as a GPU would
+  if (from.bytes == 16) return void(*reinterpret_cast<Packed<uint32, 4>*>(to) = *static_cast<const Packed<uint32, 4>*>(from.address));
+  for (int i = 0; i < 16; ++i) to[i] = i < from.bytes ? static_cast<const uint8*>(from.address)[i] : 0;
 }
 
 DEVICE void commit_copies() {}
@@ -18,33 +20,41 @@ DEVICE uint32 load_word(SharedAddress from) { return *reinterpret_cast<uint32*>(
 DEVICE void store_word(SharedAddress to, uint32 word) { *reinterpret_cast<uint32*>(to) = word; }
 DEVICE uint32 to_tf32(uint32 word) { return (word << 1 < 0xff000000u ? word + 0x1000 : word) & ~0x1fffu; }
 
-// Shows `use` what every lane of the warp has brought.
-template <class T, class Use> DEVICE void with_warp(const T& own, Use use) {
-  SHARED T all[1024];
-  all[threadIdx.x] = own;
-  __syncwarp();
-  use(all + threadIdx.x / 32 * 32, threadIdx.x % 32 / 4, threadIdx.x % 4);
-  __syncwarp();
+// What the lanes of a warp bring to one instruction. Two take turns, so one meeting an instruction is enough.
+template <class T> DEVICE T& warp_table() {
+  SHARED T tables[MOST_FIBRES / 32][2];
+  return tables[threadIdx.x / 32][state->warps[threadIdx.x / 32].round & 1];
 }
 
 template <bool TRANSPOSED = false> DEVICE void load_matrices(uint32 (&m)[4], SharedAddress row) {
-  with_warp(row, [&](const SharedAddress* rows, int down, int across) {
-    auto item = [&](int at_row, int at) { return uint32(reinterpret_cast<uint16*>(rows[at_row])[at]); };
-    for (int i = 0; i < 4; ++i)
-      m[i] = TRANSPOSED ? item(8 * i + 2 * across, down) | item(8 * i + 2 * across + 1, down) << 16
-                        : load_word(rows[8 * i + down] + 4 * across);
-  });
+  const unsigned lane = threadIdx.x % 32, down = lane / 4, across = lane % 4;
+  auto& rows = warp_table<uint16[32][8]>();
+  __builtin_memcpy(rows[lane], row, 16);
+  __syncwarp();
+  for (int i = 0; i < 4; ++i)
+    m[i] = TRANSPOSED ? rows[8 * i + 2 * across][down] | uint32(rows[8 * i + 2 * across + 1][down]) << 16
+                      : rows[8 * i + down][2 * across] | uint32(rows[8 * i + down][2 * across + 1]) << 16;
 }
 
 template <class A, class B, class Sum> __attribute__((noinline)) void mma(Sum* d, const uint32 (&a)[4], uint32 b0, uint32 b1) {
-  constexpr int PER_WORD = 4 / sizeof(A);
-  struct Words { uint32 all[6]; };
-  struct Fragments { A a[4][PER_WORD]; B b[2][PER_WORD]; };
-  with_warp(bit_cast<Fragments>(Words{a[0], a[1], a[2], a[3], b0, b1}), [&](const Fragments* lanes, int down, int across) {
-    for (int i = 0; i < 4; ++i)
-      for (int k = 0; k < 8; ++k)
-        for (int e = 0; e < PER_WORD; ++e)
-          d[i] += Sum(decode(lanes[4 * down + k % 4].a[i / 2 + k / 4 * 2][e])) *
-                  Sum(decode(lanes[4 * (2 * across + i % 2) + k % 4].b[k / 4][e]));
-  });
+  constexpr int PER_WORD = 4 / sizeof(A), VECTORS = 2 * PER_WORD;
+  typedef Sum Vector __attribute__((vector_size(16)));
+  struct Operands { Vector a[16][VECTORS], b[8][VECTORS]; };
+  const unsigned down = threadIdx.x % 32 / 4, across = threadIdx.x % 4;
+  const uint32 b[] = {b0, b1};
+  Operands& all = warp_table<Operands>();
+  for (int half = 0; half < 2; ++half)
+    for (int e = 0; e < PER_WORD; ++e) {
+      const int k = half * PER_WORD + e;  // any order of the depth will do, if both operands take it
+      all.a[down][k][across] = decode(reinterpret_cast<const A*>(a + 2 * half)[e]);
+      all.a[down + 8][k][across] = decode(reinterpret_cast<const A*>(a + 2 * half + 1)[e]);
+      all.b[down][k][across] = decode(reinterpret_cast<const B*>(b + half)[e]);
+    }
+  __syncwarp();
+  for (int i = 0; i < 4; ++i) {
+    const Vector *left = all.a[down + i / 2 * 8], *right = all.b[2 * across + i % 2];
+    Vector sums = {};
+    for (int k = 0; k < VECTORS; ++k) sums += left[k] * right[k];
+    d[i] += sums[0] + sums[1] + sums[2] + sums[3];
+  }
 }

@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.memory import checked
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="host", choices=("host", "cuda"), help="where models run")
+    parser.addoption("--poison", action="store_true", help="fill memory that holds no value with NaN")
+    parser.addoption("--asan", action="store_true", help="build host kernels with AddressSanitizer")
 
 
 def pytest_configure(config):
@@ -28,6 +32,12 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--device") == "host":
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def memory_checks(request):
+    with checked(poison=request.config.getoption("--poison"), asan=request.config.getoption("--asan")):
+        yield
 
 
 @pytest.fixture

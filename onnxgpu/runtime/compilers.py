@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
-import re
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from onnxgpu.errors import CompilerError
-from onnxgpu.runtime import cache
+from onnxgpu.runtime import cache, joining
 
 Progress = Callable[[int, int], None]  # kernels compiled so far, and in all
-_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 def template_folder() -> Path:
@@ -35,7 +36,7 @@ def templates() -> dict[str, str]:
 
 
 def _includes_key(source: str) -> str:
-    return "".join(map(_template_key, _INCLUDE.findall(source)))
+    return "".join(map(_template_key, joining.INCLUDE.findall(source)))
 
 
 @functools.cache
@@ -58,8 +59,15 @@ class Compiler(ABC):
         """The version, target and flags."""
 
     @abstractmethod
+    def _compile(self, batch: Sequence[str], abandoned: threading.Event) -> tuple[bytes, str]:
+        """One binary for all these kernels. It fails soon after `abandoned` is set."""
+
+    def _batches(self, sources: Sequence[str]) -> list[Sequence[str]]:
+        return [[source] for source in sources]
+
     def compile(self, source: str) -> tuple[bytes, str]:
         """The binary and the compiler's log."""
+        return self._compile([source], threading.Event())
 
     def entry_name(self, source: str) -> str:
         return cache.key_for(self.identity, _includes_key(source), source) + self.suffix
@@ -73,15 +81,18 @@ class Compiler(ABC):
             return found
         report = progress or (lambda done, total: None)
         report(0, len(missing))
-        pool = ThreadPoolExecutor(min(processors(), len(missing)))
+        batches, abandoned, done = self._batches(missing), threading.Event(), 0
+        pool = ThreadPoolExecutor(min(processors(), len(batches)))
         try:
-            jobs = {pool.submit(self.compile, source): source for source in missing}
-            for done, job in enumerate(as_completed(jobs), 1):
-                found[jobs[job]] = job.result()[0]
-                cache.write(self.entry_name(jobs[job]), found[jobs[job]])
-                self.compiled += 1
-                report(done, len(missing))
+            jobs = {pool.submit(self._compile, batch, abandoned): batch for batch in batches}
+            for job in as_completed(jobs):
+                for source in jobs[job]:
+                    found[source] = job.result()[0]
+                    cache.write(self.entry_name(source), found[source])
+                    self.compiled, done = self.compiled + 1, done + 1
+                    report(done, len(missing))
         finally:
+            abandoned.set()
             pool.shutdown(wait=False, cancel_futures=True)
         return found
 
@@ -112,7 +123,8 @@ class Nvrtc(Compiler):
     def identity(self) -> str:
         return " ".join(["nvrtc", self.version, *self.flags])
 
-    def compile(self, source: str) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], abandoned: threading.Event) -> tuple[bytes, str]:
+        (source,) = batch
         return self._translate(source, "CUBIN")
 
     def ptx(self, source: str) -> str:
@@ -142,8 +154,12 @@ class HostCompiler(Compiler):
     suffix = ".so"
     _FLAGS = (
         *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-fno-exceptions", "-pipe"),
-        *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"),
+        *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-fno-threadsafe-statics"),
     )
+    # Linking the C++ library, which no kernel needs, takes as long as compiling a small one.
+    _LINKING = ("-nostdlib", "-s", "-lm", "-lgcc")
+    _LARGEST_BATCH = 24  # each kernel's entry in the cache is its whole batch
+    _WORTH_A_PROCESS = 6000  # characters of source
 
     @functools.cached_property
     def command(self) -> list[str]:
@@ -156,13 +172,40 @@ class HostCompiler(Compiler):
     @functools.cached_property
     def identity(self) -> str:
         program = Path(self.command[0]).resolve()
-        return " ".join([platform.machine(), str(program), str(program.stat().st_mtime_ns), *self.command])
+        return " ".join(
+            [platform.machine(), str(program), str(program.stat().st_mtime_ns), *self.command, *self._LINKING]
+        )
 
-    def compile(self, source: str) -> tuple[bytes, str]:
+    def _batches(self, sources: Sequence[str]) -> list[Sequence[str]]:
+        joinable = [source for source in sources if joining.can_join(source)]
+        count = min(processors(), len(joinable), sum(map(len, joinable)) // self._WORTH_A_PROCESS)
+        count = max(count, -(-len(joinable) // self._LARGEST_BATCH))
+        alone = super()._batches([source for source in sources if not joining.can_join(source)])
+        return [*(joinable[first::count] for first in range(count)), *alone]
+
+    def _compile(self, batch: Sequence[str], abandoned: threading.Event) -> tuple[bytes, str]:
         with tempfile.TemporaryDirectory() as folder:
-            output = Path(folder, "kernel.so")
-            command = [*self.command, f"-I{template_folder()}", "-x", "c++", "-", "-o", str(output)]
-            process = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
-            if process.returncode:
-                raise CompilerError(f"{self.command[0]} refused a kernel:\n{process.stderr[:4000]}")
-            return output.read_bytes(), process.stderr
+            unit, output = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+            unit.write_text(joining.joined(batch, templates()), encoding="utf-8")
+            command = [*self.command, f"-I{template_folder()}", str(unit), *self._LINKING, "-o", str(output)]
+            status, log = _run_until(abandoned, command, folder)
+            if status:
+                raise CompilerError(f"{self.command[0]} refused a kernel:\n{log[:4000]}")
+            return output.read_bytes(), log
+
+
+def _run_until(abandoned: threading.Event, command: Sequence[str], folder: str) -> tuple[int, str]:
+    """The exit status and the messages. A process group lets the compiler's own children be ended with it."""
+    environment = {**os.environ, "TMPDIR": folder}
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", env=environment, process_group=0
+    ) as process:
+        try:
+            while not abandoned.is_set():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    log = process.communicate(timeout=0.05)[1]
+                    return process.returncode, log
+            raise CompilerError("the compile was abandoned")
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)

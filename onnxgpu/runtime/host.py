@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _ctypes
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -22,7 +23,7 @@ from onnxgpu.errors import CompilerError, OutOfMemoryError
 from onnxgpu.plan.arena import ALIGNMENT
 from onnxgpu.plan.data import Kernel
 from onnxgpu.plan.options import HOST
-from onnxgpu.runtime import cache
+from onnxgpu.runtime import cache, joining
 from onnxgpu.runtime.compilers import HostCompiler, processors
 from onnxgpu.runtime.device import Call, Device, Memory, bytes_at, bytes_of, in_sequence
 
@@ -30,17 +31,22 @@ _THREADS_WORTH_A_WORKER = 4096
 _per_thread = threading.local()
 
 
-class _Library:
-    def __init__(self, path: Path, threads: int) -> None:
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise CompilerError(f"a compiled kernel cannot be loaded: {error}") from None
-        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
-        self._threads, self._run_blocks = threads, library.run_blocks
+def _open_library(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompilerError(f"a compiled kernel cannot be loaded: {error}") from None
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
+
+
+class _Function:
+    def __init__(self, library: ctypes.CDLL, kernel: Kernel) -> None:
+        self._library, self._threads = library, kernel.threads
+        self._run_blocks = library[joining.entry_point(kernel.source)]
         self._run_blocks.argtypes = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_uint)
         self._run_blocks.restype = None
-        self._fibre_memory = getattr(library, "fibre_memory", None)
+        self._fibre_memory = library["fibre_memory"] if joining.synchronises(kernel.source) else None
         if self._fibre_memory is not None:
             self._fibre_memory.argtypes, self._fibre_memory.restype = (ctypes.c_void_p, ctypes.c_uint), ctypes.c_ulong
 
@@ -61,21 +67,26 @@ class HostDevice(Device):
         self.name, self.notice = f"{platform.machine()} processor", notice
         self.target, self.compiler = HOST, HostCompiler()
         self._workers = ThreadPoolExecutor(processors())
+        self._libraries: weakref.WeakValueDictionary[bytes, ctypes.CDLL] = weakref.WeakValueDictionary()
 
     def close(self) -> None:
         super().close()
         self._workers.shutdown()
 
-    def _load_binary(self, kernel: Kernel, binary: bytes) -> _Library:
-        name = self.compiler.entry_name(kernel.source)
+    def _load_binary(self, kernel: Kernel, binary: bytes) -> _Function:
+        """Kernels that were compiled together have one binary, and share the library that the first of them opens."""
+        with contextlib.suppress(KeyError, AttributeError):  # another process may have cached it with other kernels
+            return _Function(self._libraries[binary], kernel)
+        library = self._libraries[binary] = self._library_of(self.compiler.entry_name(kernel.source), binary)
+        return _Function(library, kernel)
+
+    def _library_of(self, name: str, binary: bytes) -> ctypes.CDLL:
         if cache.read(name) is not None:
-            try:
-                return _Library(cache.path_of(name), kernel.threads)
-            except CompilerError:
-                pass  # the cache's file system may forbid execution
+            with contextlib.suppress(CompilerError):  # the cache's file system may forbid execution
+                return _open_library(cache.path_of(name))
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, name).write_bytes(binary)
-            return _Library(Path(folder, name), kernel.threads)
+            return _open_library(Path(folder, name))
 
     def _allocate(self, nbytes: int) -> Memory:
         try:

@@ -12,9 +12,9 @@ from onnxgpu.validation.reference import evaluate
 from tests.fuzz.samples import OPSET, names_read
 from tests.graphs import model_of
 
-MOST_ELEMENTS = 60_000
 MOST_RANK = 5
 LARGEST_VALUE = 200
+FREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 11, 16, 35)
 SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 32, 33, 64, 130)
 
 
@@ -27,13 +27,19 @@ def require(condition):
         raise Unfit
 
 
+def _is_moderate(array):
+    return np.abs(array.astype(np.float64)).max() <= (LARGEST_VALUE if array.dtype.kind == "f" else 1 << 15)
+
+
 class Builder:
     """A shape here is a list of sizes. A free size is a tuple, with its value in each run."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, most_terms):
+        self.most_terms = most_terms  # that one product may add up
         self.random, self._numbers = random.Random(seed), np.random.default_rng(seed)
-        self.float = self.random.choice([np.float32] * 4 + [np.float16])
-        self.free_size = tuple(self.random.sample([1, 2, 3, 4, 5, 6, 8, 11, 16, 35], 3)) if self.chance(0.35) else None
+        self.float = self.random.choice([np.float32, np.float32, np.float16])
+        self.free_size = self.some_free_size() if self.chance(0.35) else None
+        self.most_elements = 60_000
         self.runs = [{} for _ in self.free_size or range(2)]
         self.nodes, self.constants = [], {}
         self.pool = []  # what later steps may read
@@ -42,6 +48,17 @@ class Builder:
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def attempt(self, step):
+        """Whether the step suited. What it added before it found otherwise stays."""
+        try:
+            step(self)
+        except Unfit:
+            return False
+        return True
+
+    def some_free_size(self, choices=FREE_SIZES):
+        return tuple(self.random.sample(choices, 3))
 
     def size(self, most=130):
         return self.random.choice([size for size in SIZES if size <= most])
@@ -78,7 +95,7 @@ class Builder:
 
         def draw(run):
             sizes = [size if isinstance(size, int) else size[run] for size in shape]
-            require(np.prod(sizes) <= MOST_ELEMENTS)
+            require(np.prod(sizes) <= self.most_elements)
             if dtype.kind == "f":
                 low, high = between or (-2, 2)
                 return np.asarray(self._numbers.integers(low * 64, high * 64, sizes, endpoint=True) / 64 * scale, dtype)
@@ -105,6 +122,7 @@ class Builder:
         names = [self._name("v") for _ in range(outputs)]
         node = helper.make_node(op_type, inputs, names, f"{op_type}_{names[0]}", **attributes)
         results = [self._evaluate(node, values) for values in self.runs]
+        require(not is_pooled or all(_is_moderate(array) for arrays in results for array in arrays.values()))
         require(len({tuple(array.ndim for array in arrays.values()) for arrays in results}) == 1)
         for values, arrays in zip(self.runs, results, strict=True):
             values.update(arrays)
@@ -125,12 +143,12 @@ class Builder:
         except (ReferenceUnavailableError, onnx.shape_inference.InferenceError):
             raise Unfit from None
         for array in results.values():
-            require(0 < array.size <= MOST_ELEMENTS and array.ndim <= MOST_RANK)
-            require(np.abs(array.astype(np.float64)).max() <= (LARGEST_VALUE if array.dtype.kind == "f" else 1 << 15))
+            require(0 < array.size <= self.most_elements and array.ndim <= MOST_RANK)
+            require(array.dtype.kind != "f" or not np.isnan(array).any())
         return {name: np.array(array, order="C") for name, array in results.items()}
 
     def _read_size(self, size):
-        holders = [name for name in self.pool if size in self.shape(name)]
+        holders = [name for name in self.runs[0] if size in self.shape(name)]
         require(holders)
         holder = self.random.choice(holders)
         axis = self.shape(holder).index(size)

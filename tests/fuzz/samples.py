@@ -1,5 +1,6 @@
 """A random graph with its inputs, in a form from which nodes can be dropped."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ OPSET = 21
 def names_read(node):
     names = [name for name in node.input if name]
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        inner = {name for each in graph.node for name in each.output}
+        inner = {name for each in graph.node for name in each.output} | {info.name for info in graph.input}
         names += [name for each in graph.node for name in names_read(each) if name not in inner]
     return names
 
@@ -49,14 +50,30 @@ class Sample:
         return [{name: values[name] for name in self.given if name not in self.constants} for values in self.runs]
 
     @property
+    def free_shapes(self):
+        """The declared shapes of the inputs that have a free size."""
+        shapes = {name: [values[name].shape for values in self.runs] for name in self.feeds[0]}
+        return {name: list(map(_dimension, zip(*x, strict=True))) for name, x in shapes.items() if len(set(x)) > 1}
+
+    @property
     def model(self):
-        feeds = self.feeds
-        free = {
-            name: [_dimension(sizes) for sizes in zip(*(x[name].shape for x in feeds), strict=True)]
-            for name in feeds[0]
-        }
         weights = {name: self.constants[name] for name in self.given if name in self.constants}
-        return model_of(self.live_nodes, feeds[0], weights, " ".join(self.outputs), OPSET, free)
+        return model_of(self.live_nodes, self.feeds[0], weights, " ".join(self.outputs), OPSET, self.free_shapes)
+
+    @property
+    def features(self):
+        nodes = self.live_nodes
+        readers = Counter(name for node in nodes for name in set(names_read(node)))
+        results = [name for node in nodes for name in node.output]
+        holds = {
+            "free sizes": bool(self.free_shapes),
+            "subgraphs": any(attribute.HasField("g") for node in nodes for attribute in node.attribute),
+            "shared values": any(readers[name] > 1 for name in results),
+            "inner outputs": any(readers[name] for name in self.outputs),
+            "float16": any(self.runs[0][name].dtype == np.float16 for name in results),
+            f"{self.precision} precision": True,
+        }
+        return {feature for feature, is_held in holds.items() if is_held}
 
     def __str__(self):
         lines = [f"precision {self.precision}"]

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from tests.fuzz.oracle import Oracle, Undecidable
+from tests.fuzz.trial import PLANS, first_failure
 
 
-def shrink(sample, failure, **options):
+def shrink(sample, failure, setting):
     """The smaller sample and its failure, which is of the same kind."""
+    plans = tuple(PLANS) if "against the plain plan" in failure.detail else (failure.plan,)
     while True:
         for candidate in _smaller(sample):
             try:
-                found = Oracle(candidate).check(**options)
+                found = first_failure(Oracle(candidate), setting, plans)
             except Undecidable:
                 continue
             if found and found.kind == failure.kind:

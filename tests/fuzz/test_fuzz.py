@@ -1,5 +1,7 @@
 """A first few seeds, and proof that the fuzzer sees miscompiles. `python -m tests.fuzz` runs more."""
 
+import contextlib
+import os
 from functools import partial
 
 import pytest
@@ -8,35 +10,31 @@ from onnxgpu.ir import algebra
 from onnxgpu.ir.expr import FALSE
 from onnxgpu.plan import arena
 from onnxgpu.planner import emit
+from tests.fuzz import pool
 from tests.fuzz.generator import generate
 from tests.fuzz.indices import Arithmetic
-from tests.fuzz.oracle import PLAIN, Oracle
+from tests.fuzz.oracle import Oracle
 from tests.fuzz.shrinker import shrink
+from tests.fuzz.trial import Setting, first_failure
 
-SEEDS = range(24)
-small = partial(generate, most_steps=4)  # each kernel takes a compile
+SEEDS = range(12)
+small = partial(generate, most_steps=4)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_is_right(seed, device):
     sample = small(seed)
-    failure = Oracle(sample).check(device=device)
+    failure = first_failure(Oracle(sample), Setting.for_seed(seed, device))
     assert failure is None, f"{sample}\n{failure.detail}"
-
-
-@pytest.mark.parametrize("seed", [7, 9])
-def test_a_random_graph_is_right_with_everything_disabled(seed, device):
-    assert Oracle(small(seed)).check(device=device, **PLAIN) is None
 
 
 def test_a_seed_gives_one_graph():
     assert generate(3).model == generate(3).model != generate(4).model
 
 
-def first_failure(device):
-    for seed in SEEDS:
-        sample = small(seed)
-        if failure := Oracle(sample).check(device=device):
+def first_failing(setting):
+    for sample in map(small, SEEDS):
+        if failure := first_failure(Oracle(sample), setting, ["optimised"]):
             return sample, failure
     pytest.fail("the planted fault went unseen")
 
@@ -46,7 +44,7 @@ def test_a_buffer_that_is_reused_too_early_is_caught(monkeypatch, device):
     monkeypatch.setattr(
         arena, "lifetimes", lambda launches: {x: (first, first) for x, (first, _) in lifetimes(launches).items()}
     )
-    assert first_failure(device)[1].kind == "mismatch"
+    assert first_failing(Setting(device, "portable"))[1].kind == "mismatch"
 
 
 def test_a_wrong_stride_is_caught_and_shrunk(monkeypatch):
@@ -57,9 +55,19 @@ def test_a_wrong_stride_is_caught_and_shrunk(monkeypatch):
         return tuple(x - 1 if axis == 0 and x.low > 1 else x for axis, x in enumerate(strides)), nbytes
 
     monkeypatch.setattr(emit, "strides_of", one_short)
-    sample, failure = shrink(*first_failure("host"), device="host")  # a GPU would refuse the alignment
+    setting = Setting("host", "portable")  # a GPU would refuse the alignment
+    sample, failure = shrink(*first_failing(setting), setting)
     assert failure.kind == "mismatch"
     assert len(sample.live_nodes) == 1
+
+
+def exiting_on_two():
+    return contextlib.nullcontext(lambda job: os._exit(7) if job == 2 else -job)
+
+
+def test_a_job_that_ends_its_process_is_reported_and_the_rest_go_on():
+    results = pool.results(exiting_on_two, partial(next, iter([1, 2, 3]), None), 1, 120, bool)
+    assert list(results) == [(1, -1), (2, pool.Lost("its process ended with the status 7")), (3, -3)]
 
 
 def test_index_arithmetic_simplifies_to_the_same_values():

@@ -1,0 +1,114 @@
+"""Attention in many spellings, and near misses that must not be taken for it."""
+
+import numpy as np
+
+from tests.fuzz.steps.common import broadcastable, least, partner, step
+from tests.fuzz.steps.products import epilogue
+
+
+@step("attention")
+def attention_over_old_values(b):
+    query = b.pick("f", range(2, 6))
+    shape = b.shape(query)
+    key, value = (b.pick("f", where=lambda name: b.shape(name) == shape) for _ in range(2))
+    order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    scores = b.add("MatMul", query, b.add("Transpose", key, perm=order))
+    scores = b.add("Mul", scores, b.constant(0.125, b.float))
+    if b.chance(0.5):
+        scores = b.add("Add", scores, partner(b, scores))
+    b.add("MatMul", b.add("Softmax", scores, axis=-1), value)
+
+
+@step("attention", 4)
+def attention_layer(b):
+    x = b.pick("f", [3])
+    heads, size = b.random.choice([1, 2, 2, 3, 4]), b.random.choice([4, 8, 8, 12, 16, 20, 32, 64])
+    key_heads = b.random.choice([heads, heads, 1])
+    query, key, value = _projections(b, x, [heads, key_heads, key_heads], size)
+    if b.chance(0.25):
+        query, key = _rotated(b, query), _rotated(b, key)
+    if b.chance(0.35):
+        past = [*b.shape(key)[:2], b.free_size if b.free_size and b.chance(0.5) else b.size(), size]
+        key, value = (b.add("Concat", b.fresh(past, is_weight=False), each, axis=2) for each in (key, value))
+    if key_heads != heads and b.chance(0.7):
+        key, value = (_inner(b, "Tile", each, b.constant([1, heads, 1, 1])) for each in (key, value))
+    mixed = b.add("MatMul", _weights(b, _masked(b, _scores(b, query, key))), value)
+    if b.chance(0.8):
+        b.add("Reshape", b.add("Transpose", mixed, perm=[0, 2, 1, 3]), b.constant([0, 0, -1]))
+    epilogue(b)
+
+
+def _inner(b, op_type, *inputs, **attributes):
+    """Seldom read again, since that prevents the fusion."""
+    return b.add(op_type, *inputs, is_pooled=b.chance(0.08), **attributes)
+
+
+def _linear(b, x, columns):
+    depth = b.shape(x)[-1]
+    y = _inner(b, "MatMul", x, b.fresh([depth, columns], scale=least(depth) ** -0.5, is_weight=b.chance(0.95)))
+    if b.chance(0.4):
+        return y
+    operands = [y, b.fresh(b.random.choice([[columns]] * 4 + [[], [b.shape(x)[1], 1]]), is_weight=b.chance(0.9))]
+    return _inner(b, "Add", *b.random.sample(operands, 2))
+
+
+def _projections(b, x, head_counts, size):
+    widths = [count * size for count in head_counts]
+    if b.chance(0.3):
+        parts = b.add("Split", _linear(b, x, sum(widths)), b.constant(widths), axis=2, outputs=3, is_pooled=False)
+    else:
+        other = x if b.chance(0.75) else b.pick("f", [3], where=lambda name: b.shape(name)[0] == b.shape(x)[0])
+        parts = [_linear(b, source, width) for source, width in zip((x, other, other), widths, strict=True)]
+    split = [_inner(b, "Reshape", part, b.constant([0, 0, -1, size])) for part in parts]
+    return [_inner(b, "Transpose", part, perm=[0, 2, 1, 3]) for part in split]
+
+
+def _rotated(b, x):
+    low, high = b.add("Split", x, axis=-1, num_outputs=2, outputs=2, is_pooled=False)
+    turned = _inner(b, "Concat", _inner(b, "Neg", high), low, axis=-1)
+    return _inner(b, "Add", *(_inner(b, "Mul", each, b.fresh(b.shape(x)[2:], scale=0.5)) for each in (x, turned)))
+
+
+def _scores(b, query, key):
+    def scaled(x, factor):
+        op_type, operand = b.random.choice([("Mul", factor), ("Div", 1 / factor)])
+        return _inner(b, op_type, x, b.constant(operand, b.float))
+
+    factor, key = b.shape(query)[-1] ** -0.5 / 2, _inner(b, "Transpose", key, perm=[0, 1, 3, 2])
+    match b.random.choice(["query", "both", "scores", "capped"]):
+        case "query":
+            return _inner(b, "MatMul", scaled(query, b.random.choice([factor, -factor])), key)
+        case "both":
+            return _inner(b, "MatMul", scaled(query, factor**0.5), scaled(key, factor**0.5))
+        case "scores":
+            return scaled(_inner(b, "MatMul", query, key), factor)
+    return scaled(_inner(b, "Tanh", scaled(_inner(b, "MatMul", query, key), factor / 4)), 4)
+
+
+def _masked(b, scores):
+    shape = b.shape(scores)
+    match b.random.choice(["none", "bias", "bias", "padding", "causal"]):
+        case "bias":
+            return _inner(b, "Add", scores, b.fresh(broadcastable(b, shape)))
+        case "padding":
+            allowed, low = b.fresh(broadcastable(b, shape), np.bool_), -100
+        case "causal":
+            ones = b.add("Expand", b.constant(True, np.bool_), b.sizes(shape[2:]), is_pooled=False)
+            allowed, low = b.add("Trilu", ones, b.constant(b.random.randint(0, 9)), upper=0, is_pooled=False), -np.inf
+        case _:
+            return scores
+    return b.add("Where", allowed, scores, b.constant(low, b.float), is_pooled=False)
+
+
+def _weights(b, scores):
+    def axis():
+        return -1 if b.chance(0.93) else -2
+
+    if b.chance(0.3):
+        top = _inner(b, "ReduceMax", scores, b.constant([-1]))
+        powers = _inner(b, "Exp", b.add("Sub", scores, top, is_pooled=False))
+        return _inner(b, "Div", powers, _inner(b, "ReduceSum", powers, b.constant([axis()])))
+    weights = _inner(b, "Softmax", scores, axis=axis())
+    if b.chance(0.2):
+        return _inner(b, "Where", _inner(b, "IsNaN", weights), b.constant(0, b.float), weights)
+    return weights if b.chance(0.93) else _inner(b, "Mul", weights, b.fresh(broadcastable(b, b.shape(weights))))

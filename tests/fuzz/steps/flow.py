@@ -1,0 +1,76 @@
+"""Subgraphs, and sizes that depend on the data."""
+
+import numpy as np
+from onnx import helper
+
+from tests.fuzz.builder import require
+from tests.fuzz.steps.common import broadcastable, code, least, partner, step
+
+
+@step("flow", 2)
+def branch(b):
+    x = b.pick()
+    other = partner(b, x)
+    if b.chance(0.5):
+        condition = b.fresh([], np.bool_)
+    else:
+        known = b.pick("f", where=b.exact.__contains__)
+        first = b.add("Gather", b.add("Reshape", known, b.constant([-1])), b.constant(0))
+        condition = b.add("Less", first, b.constant(0, b.float))
+    branches = {}
+    for key in ("then_branch", "else_branch"):
+        inner, result = (f"{key}_{len(b.nodes)}_{part}" for part in "ab")
+        nodes = [
+            helper.make_node(b.random.choice(["Add", "Mul", "Max"]), [x, other], [inner]),
+            helper.make_node(b.random.choice(["Relu", "Tanh", "Identity"]), [inner], [result]),
+        ]
+        branches[key] = helper.make_graph(nodes, key, [], [helper.make_tensor_value_info(result, code(b.float), None)])
+    b.add("If", condition, **branches)
+
+
+@step("flow")
+def sized_by_data(b):
+    x = b.pick("f", range(1, 6))
+    axis = b.axis(x)
+    found = b.add("NonZero", b.fresh([b.shape(x)[axis]], np.bool_, is_weight=False), is_pooled=False)
+    b.add("Gather", x, b.add("Squeeze", found, b.constant([0])), axis=axis)
+
+
+def _body(b, state, others, inputs, outputs):
+    """Makes `{state}_next` from `state` and the others. `inputs` and `outputs` give the types by name."""
+    nodes, last = [], state
+    for number, other in enumerate(others):
+        nodes.append(helper.make_node(b.random.choice(["Add", "Sub", "Max"]), [last, other], [f"{state}_{number}"]))
+        last = f"{state}_{number}"
+    nodes.append(helper.make_node(b.random.choice(["Tanh", "Sigmoid", "Neg"]), [last], [f"{state}_next"]))
+    nodes.append(helper.make_node("Identity", [b.random.choice([state, last, f"{state}_next"])], [f"{state}_row"]))
+    declared = [
+        [
+            helper.make_tensor_value_info(name, code(dtype), None if dtype is b.float else [])
+            for name, dtype in x.items()
+        ]
+        for x in (inputs, outputs)
+    ]
+    return helper.make_graph(nodes, state, *declared)
+
+
+@step("flow", 2)
+def loop(b):
+    x, state = b.pick(where=lambda name: b.dtype(name) == b.float), f"state{len(b.nodes)}"
+    trips = b.fresh([], np.int64, between=b.random.choice([(1, 3), (1, 12)]))
+    inputs = {f"{state}_trip": np.int64, f"{state}_goes": np.bool_, state: b.float}
+    outputs = {f"{state}_goes": np.bool_, f"{state}_next": b.float, f"{state}_row": b.float}
+    body = _body(b, state, [b.fresh(broadcastable(b, b.shape(x))), x], inputs, outputs)
+    b.add("Loop", trips, b.constant(True, np.bool_), x, body=body, outputs=2)
+
+
+@step("flow")
+def scan(b):
+    x, state = b.pick("f", range(1, 6), where=lambda name: b.dtype(name) == b.float), f"state{len(b.nodes)}"
+    axis = b.axis(x) % len(b.shape(x))
+    require(least(b.shape(x)[axis]) <= 40)
+    start = b.fresh([size for at, size in enumerate(b.shape(x)) if at != axis])
+    inputs, outputs = (dict.fromkeys(x, b.float) for x in ([state, f"{state}_in"], [f"{state}_next", f"{state}_row"]))
+    body, backwards = _body(b, state, [f"{state}_in"], inputs, outputs), [b.random.randint(0, 1)]
+    options = {"scan_input_axes": [axis], "scan_input_directions": backwards, "scan_output_axes": [b.axis(x)]}
+    b.add("Scan", start, x, body=body, num_scan_inputs=1, outputs=2, **options)

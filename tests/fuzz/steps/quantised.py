@@ -1,0 +1,84 @@
+"""Products of bytes. Scales are powers of two, so every implementation gets the same codes."""
+
+import math
+
+import numpy as np
+
+from tests.fuzz.builder import require
+from tests.fuzz.steps.common import code, step, window_for
+from tests.fuzz.steps.products import columns_for, epilogue
+
+BYTES = (np.int8, np.uint8)
+
+
+def _bytes(b, shape, dtype, **options):
+    return b.fresh(shape, dtype, between=(np.iinfo(dtype).min, np.iinfo(dtype).max), **options)
+
+
+def _zero_point(b, shape, dtype):
+    middle = 128 * (dtype == np.uint8)
+    spread = b.random.choice([0, 20])
+    return b.fresh(shape, dtype, between=(middle - spread, middle + spread), is_weight=True)
+
+
+def _activation(b, ranks):
+    """Codes in the shape of some value, with their scale and zero point."""
+    x, dtype = b.pick("f", ranks), b.random.choice(BYTES)
+    require(b.dtype(x) == np.float32)
+    scale, zero = b.constant(1 / 32, np.float32), _zero_point(b, [], dtype)
+    if x in b.exact:
+        return b.add("QuantizeLinear", x, scale, zero, is_pooled=False), scale, zero
+    return _bytes(b, b.shape(x), dtype, is_weight=False), scale, zero
+
+
+def _weights(b, shape, axis):
+    dtype, channels = b.random.choice(BYTES), b.random.choice([[], [shape[axis]]])
+    bits = 6 + (math.prod(shape) // shape[axis]).bit_length() // 2
+    scales = np.reshape([2.0 ** -(bits + b.random.randint(0, 2)) for _ in range(math.prod(channels))], channels)
+    return _bytes(b, shape, dtype, is_weight=True), b.constant(scales, np.float32), _zero_point(b, channels, dtype)
+
+
+def _multiply(b, op_type, x, weights, axis, **attributes):
+    match b.random.choice(["dequantised", "dequantised", "integer", "requantised"]):
+        case "dequantised":
+            left = b.add("DequantizeLinear", *x, is_pooled=b.chance(0.2))
+            b.add(op_type, left, b.add("DequantizeLinear", *weights, axis=axis, is_pooled=False), **attributes)
+        case "integer":
+            total = b.add(f"{op_type}Integer", x[0], weights[0], x[2], weights[2], is_pooled=False, **attributes)
+            b.add("Mul", b.add("Cast", total, to=code(np.float32), is_pooled=False), b.constant(2**-14, np.float32))
+        case "requantised":
+            result = b.constant(1 / 16, np.float32), _zero_point(b, [], b.dtype(x[0]))
+            codes = b.add(f"QLinear{op_type}", *x, *weights, *result, is_pooled=False, **attributes)
+            b.add("DequantizeLinear", codes, *result)
+    epilogue(b)
+
+
+@step("quantised", 2)
+def matrix_product(b):
+    x = _activation(b, range(2, 5))
+    depth = b.shape(x[0])[-1]
+    require(isinstance(depth, int))
+    _multiply(b, "MatMul", x, _weights(b, [depth, columns_for(b, x[0])], 1), 1)
+
+
+@step("quantised", 2)
+def convolution(b):
+    x = _activation(b, range(3, 5))
+    channels, window = b.shape(x[0])[1], window_for(b, x[0])
+    require(isinstance(channels, int))
+    groups = b.random.choice([size for size in (1, 1, 1, 2, channels) if channels % size == 0])
+    columns = 1 if groups > 2 else columns_for(b, x[0], math.prod(window["kernel_shape"]))
+    weights = _weights(b, [groups * columns, channels // groups, *window["kernel_shape"]], 0)
+    _multiply(b, "Conv", x, weights, 0, group=groups, **window)
+
+
+@step("quantised")
+def packed_weights(b):
+    x = b.pick("f", range(2, 5))
+    depth, columns, block = b.shape(x)[-1], columns_for(b, x), b.random.choice([16, 32])
+    require(isinstance(depth, int))
+    blocks = -(-depth // block)
+    codes = _bytes(b, [columns, blocks, block // 2], np.uint8, is_weight=True)
+    scales = b.fresh([columns, blocks], scale=depth**-0.5 / 4, is_weight=True)
+    b.add("MatMulNBits", x, codes, scales, domain="com.microsoft", K=depth, N=columns, bits=4, block_size=block)
+    epilogue(b)

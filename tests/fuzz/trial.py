@@ -1,0 +1,90 @@
+"""Runs a sample's optimised and plain plans in one setting, and holds them to the oracle."""
+
+import contextlib
+import random
+import traceback
+from dataclasses import dataclass
+from unittest import mock
+
+from onnxgpu import Session
+from onnxgpu.codegen import attention, mma, wgmma_tiles
+from onnxgpu.inspection.planning import plan_to_first_cut
+from onnxgpu.loader import load
+from onnxgpu.plan.options import OPTIMISATIONS, Options, Target, target_named
+from onnxgpu.planner.feed import Feed
+from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
+
+PLANS = {"plain": {"disable": OPTIMISATIONS, "cuda_graph": False}, "optimised": {}}
+TIERS_BY_TURNS = {"host": ("portable", "portable", "mma"), "cuda": ("wgmma", "wgmma", "wgmma", "mma", "portable")}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # "mismatch", or the exception's name
+    plan: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str  # or an architecture, to plan and compile only
+    tier: str
+    tile_seed: int | None = None  # picks any tile that fits, as tuning may, instead of the likeliest
+    starts_free: bool = False  # the optimised plan has symbols from its first run, as the plain one always has
+
+    @classmethod
+    def for_seed(cls, seed, device, tier=None):
+        tiers = TIERS_BY_TURNS["host" if device == "host" else "cuda"]
+        return cls(device, tier or tiers[seed % len(tiers)], seed if seed % 2 else None, seed % 7 < 3)
+
+    @contextlib.contextmanager
+    def applied(self):
+        patches = []
+        if self.device == "host":
+            patches += [mock.patch.object(HostCompiler, "_FLAGS", (*HostCompiler._FLAGS, "-O0"))]
+            patches += [mock.patch.object(Target, "best_tier", "mma")]
+        if self.tile_seed is not None:
+            for owner, name in (wgmma_tiles, "ranked"), (mma, "ranked"), (attention._Emitter, "tiles"):
+                patches.append(mock.patch.object(owner, name, self._shuffled(getattr(owner, name))))
+        with contextlib.ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(patch)
+            yield
+
+    def _shuffled(self, ranked):
+        def shuffled(*arguments):
+            tiles = ranked(*arguments)
+            return random.Random(self.tile_seed).sample(tiles, len(tiles))
+
+        return shuffled
+
+
+def first_failure(oracle, setting, plans=tuple(PLANS)):
+    references = dict(oracle.references)
+    for plan in plans:
+        try:
+            with setting.applied():
+                if setting.device.startswith("sm_"):
+                    _compile(oracle, setting, PLANS[plan].get("disable", ()))
+                    continue
+                runs = _run(oracle, setting, plan)
+        except Exception as error:  # a crash is a finding too
+            return Failure(type(error).__name__, plan, "".join(traceback.format_exception(error, limit=-4))[-3000:])
+        if mismatch := oracle.mismatch(runs, references):
+            return Failure("mismatch", plan, mismatch)
+        references[f"the {plan} plan"] = runs
+    return None
+
+
+def _run(oracle, setting, plan):
+    sample, options = oracle.sample, {"device": setting.device, "tier": setting.tier, **PLANS[plan]}
+    dynamic = list(sample.free_shapes) if setting.starts_free or plan == "plain" else ()
+    with Session(oracle.model, precision=sample.precision, dynamic=dynamic, **options) as session:
+        return [dict(zip(sample.outputs, session.run(None, feeds), strict=True)) for feeds in oracle.feeds]
+
+
+def _compile(oracle, setting, disabled):
+    feeds = {name: Feed.describe(value) for name, value in oracle.feeds[0].items()}
+    options = Options(target_named(setting.device), oracle.sample.precision, setting.tier, frozenset(disabled))
+    segment, _ = plan_to_first_cut(load(oracle.model).graph, feeds, options)
+    Nvrtc(options.target.arch).binaries(x.kernel.source for x in (*segment.prologue, *segment.launches))

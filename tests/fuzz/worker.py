@@ -1,0 +1,73 @@
+"""What one process of the fuzzer does with a seed."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from onnxgpu.runtime import compilers, host
+from onnxgpu.runtime.devices import open_device
+from tests.fuzz.generator import generate
+from tests.fuzz.oracle import Oracle, Undecidable
+from tests.fuzz.shrinker import shrink
+from tests.fuzz.trial import PLANS, Setting, first_failure
+from tests.launched import kinds_of, launched
+from tests.memory import checked
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str  # "passed", "failed" or "undecidable"
+    features: frozenset = frozenset()  # of the graph and its setting
+    kernels: frozenset = frozenset()
+    report: str = ""
+
+
+@contextlib.contextmanager
+def prepared(arguments):
+    with (
+        mock.patch.object(compilers, "processors", lambda: 1),
+        mock.patch.object(host, "processors", lambda: 1),
+        mock.patch.object(onnxruntime, "SessionOptions", functools.partial(_one_thread, onnxruntime.SessionOptions)),
+        checked(poison=arguments.poison, asan=arguments.asan),
+    ):
+        device = None if arguments.compile_for else open_device(arguments.device)  # which keeps a GPU's context alive
+        yield lambda seed: fuzz(seed, arguments.compile_for or device.kind, arguments)
+
+
+def _one_thread(session_options):
+    options = session_options()
+    options.intra_op_num_threads = 1
+    return options
+
+
+def fuzz(seed, device, arguments):
+    sample, setting = generate(seed, is_large=arguments.large), Setting.for_seed(seed, device, arguments.tier)
+    try:
+        oracle = Oracle(sample)
+    except Undecidable:
+        return Outcome("undecidable")
+    plans = tuple(PLANS) if seed // 10 % arguments.plain_every == 0 else ("optimised",)
+    with launched() as kernels:
+        failure = first_failure(oracle, setting, plans)
+    features = {f"{setting.tier} tier", *(f"{plan} plan" for plan in plans), oracle.remark or "onnxruntime agrees"}
+    reached = frozenset(features | sample.features), frozenset().union(*map(kinds_of, kernels))
+    if failure is None:
+        return Outcome("passed", *reached)
+    if not arguments.no_shrink and failure.kind != "DeviceError":  # after which every run fails
+        sample, failure = shrink(sample, failure, setting)
+    if arguments.save:
+        _save(sample, arguments.save / f"seed-{seed}")
+    heading = f"{failure.kind} in the {failure.plan} plan, on the {setting.tier} tier"
+    return Outcome("failed", *reached, f"{heading}\n{sample}\n{failure.detail}\n")
+
+
+def _save(sample, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(sample.model, folder / "model.onnx")
+    for run, feeds in enumerate(sample.feeds):
+        np.savez(folder / f"inputs_{run}.npz", **feeds)
