@@ -23,7 +23,7 @@ VARIANTS = {
     "quantised": ("recurrent", r"QUANTISED = true"),
     "batched": ("copy", r"batched_copy"),
     "strided": ("copy", r"strided_copy"),
-    "free sizes": ("wgmma mma portable attention", r"p\.sizes\["),
+    "free sizes": ("wgmma mma portable attention", r"address_in<"),
 }
 
 

@@ -46,10 +46,10 @@ class Oracle:
         self.remark = self._ask_onnxruntime()
 
     def mismatch(self, runs, references):
-        """The first difference between the outputs of each run and those of any reference."""
+        """The first difference between numbered runs' outputs and those of any reference."""
         for label, theirs in references.items():
-            for run, (answers, *outputs) in enumerate(zip(self.answers, runs, theirs, strict=True)):
-                if mismatch := answers.mismatch(*outputs):
+            for run, outputs in runs:
+                if mismatch := self.answers[run].mismatch(outputs, theirs[run]):
                     return f"in run {run}, against {label}, {mismatch}"
         return None
 
@@ -66,7 +66,7 @@ class Oracle:
             runs = [evaluate_with_onnxruntime(self.model, feeds).outputs for feeds in self.feeds]
         except ReferenceUnavailableError:
             return "onnxruntime cannot run it"
-        if self.mismatch(runs, self.references):
+        if self.mismatch(enumerate(runs), self.references):
             return "onnxruntime misses the tolerance"
         self.references["onnxruntime"] = runs
         return None

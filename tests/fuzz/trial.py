@@ -6,6 +6,8 @@ import traceback
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
+
 from onnxgpu import Session
 from onnxgpu.codegen import attention, mma, wgmma_tiles
 from onnxgpu.inspection.planning import plan_to_first_cut
@@ -72,15 +74,20 @@ def first_failure(oracle, setting, plans=tuple(PLANS)):
             return Failure(type(error).__name__, plan, "".join(traceback.format_exception(error, limit=-4))[-3000:])
         if mismatch := oracle.mismatch(runs, references):
             return Failure("mismatch", plan, mismatch)
-        references[f"the {plan} plan"] = runs
+        references[f"the {plan} plan"] = dict(runs)
     return None
 
 
 def _run(oracle, setting, plan):
+    """Each run's number and outputs. The optimised plan then goes back to earlier sizes, with arrays on the device."""
     sample, options = oracle.sample, {"device": setting.device, "tier": setting.tier, **PLANS[plan]}
     dynamic = list(sample.free_shapes) if setting.starts_free or plan == "plain" else ()
     with Session(oracle.model, precision=sample.precision, dynamic=dynamic, **options) as session:
-        return [dict(zip(sample.outputs, session.run(None, feeds), strict=True)) for feeds in oracle.feeds]
+        runs = [(run, session.run(None, feeds)) for run, feeds in enumerate(oracle.feeds)]
+        for run in range(len(runs) - 1)[::-1] if plan == "optimised" else ():
+            feeds = {name: session.to_device(array) for name, array in oracle.feeds[run].items()}
+            runs.append((run, list(map(np.asarray, session.run(None, feeds)))))
+    return [(run, dict(zip(sample.outputs, outputs, strict=True))) for run, outputs in runs]
 
 
 def _compile(oracle, setting, disabled):

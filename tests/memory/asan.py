@@ -15,11 +15,11 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
-from onnxgpu.execution import Execution
-from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.runtime import arguments
 from onnxgpu.runtime.compilers import HostCompiler
 from onnxgpu.runtime.host import HostDevice
+from onnxgpu.runtime.workspace import Instance
+from tests.memory.places import place_of, tracked
 
 GUARD_BYTES = 1 << 16
 _FLAGS = ("-fsanitize=address,alignment,bounds", "-fsanitize-recover=all", "--param=asan-globals=0")
@@ -34,10 +34,10 @@ def sanitized():
     watch = _Watch()
     with (
         mock.patch.object(HostCompiler, "_FLAGS", (*HostCompiler._FLAGS, *_FLAGS)),
-        mock.patch.object(HostDevice, "allocate", watch.guarding(HostDevice.allocate)),
+        mock.patch.object(HostDevice, "_allocate", watch.guarding(HostDevice._allocate)),
         mock.patch.object(HostDevice, "prepare", watch.fencing(HostDevice.prepare)),
         mock.patch.object(arguments, "pack", watch.noting_buffers(arguments.pack)),
-        mock.patch.object(Execution, "_execute", watch.noting_sizes(Execution._execute)),
+        tracked(),
     ):
         yield
 
@@ -58,7 +58,6 @@ class _Watch:
         self._runtime, self._lock, self._packed = _runtime(), threading.Lock(), threading.local()
         self._finding = (ctypes.c_char * 256).in_dll(self._runtime, "finding")
         self._allocations = {}  # the end of each, by its start
-        self._values = weakref.WeakKeyDictionary()  # of the symbols, by instance
 
     def guarding(self, allocate):
         def guarded(device, nbytes):
@@ -69,35 +68,27 @@ class _Watch:
 
         return guarded
 
-    def noting_sizes(self, execute):
-        def noting(execution, step, *others):
-            self._values[step.instance] = step.values
-            return execute(execution, step, *others)
-
-        return noting
-
     def noting_buffers(self, pack):
         def noting(launch, device, address_of, *others):
-            instance = getattr(address_of, "__self__", None)  # a prologue has none, and no symbols
-            self._packed.latest = {x: address_of(x) for x in launch.buffers}, instance and weakref.ref(instance)
+            if isinstance(instance := getattr(address_of, "__self__", None), Instance):
+                instance = weakref.ref(instance)
+                self._packed.places = lambda: [(*place_of(instance(), x), x.kind) for x in launch.buffers]
+            else:  # a prologue
+                self._packed.places = [(address_of(x), x.nbytes.attr, x.kind) for x in launch.buffers].copy
             return pack(launch, device, address_of, *others)
 
         return noting
 
     def fencing(self, prepare):
         def fenced(device, kernel, *others, **options):
-            addresses, instance = vars(self._packed).pop("latest", ({}, None))
+            places = vars(self._packed).pop("places", list)
             call = prepare(device, kernel, *others, **options)
-            return functools.partial(self._launch, call, kernel, addresses, instance, self._around(addresses.values()))
+            return lambda: self._launch(call, kernel, sorted(places()))
 
         return fenced
 
-    def _around(self, addresses):
-        return [span for span in self._allocations.copy().items() if any(span[0] <= x < span[1] for x in addresses)]
-
-    def _launch(self, call, kernel, addresses, instance, allocations):
-        evaluate = Evaluator(self._values[instance()] if instance else {})
-        buffers = sorted((address, evaluate.integer(x.nbytes), x.kind) for x, address in addresses.items())
+    def _launch(self, call, kernel, buffers):
+        allocations = [x for x in self._allocations.copy().items() if any(x[0] <= at < x[1] for at, _, _ in buffers)]
         with self._lock:
             self._finding.value = b""
             for start, end in allocations:

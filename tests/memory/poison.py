@@ -12,20 +12,21 @@ import numpy as np
 
 from onnxgpu.plan import arena
 from onnxgpu.plan.data import Kernel
-from onnxgpu.runtime.cuda import CudaDevice
-from onnxgpu.runtime.device import in_sequence
-from onnxgpu.runtime.host import HostDevice
+from onnxgpu.runtime.device import Device, in_sequence
 from onnxgpu.runtime.workspace import Instance
+from tests.memory.places import place_of, tracked
 
-MOST_BYTES = 64 << 20  # of one buffer
-_THREADS, _THREAD_BYTES = 64, 64
+MOST_NEW_BYTES = 64 << 20  # that are poisoned of one allocation
+_THREADS, _BLOCKS = 32, 16
 _FILL = Kernel(
     f"""#include "scalar.cuh"
-struct Arguments {{ uint8* start; int64 bytes; }};
+struct Place {{ uint8* start; int64 bytes; }};
+struct Arguments {{ const Place* place; }};
 KERNEL({_THREADS}, 1) {{
-  const int64 first = (int64(blockIdx.x) * {_THREADS} + threadIdx.x) * {_THREAD_BYTES};
-  const int64 end = op_min(first + {_THREAD_BYTES}, p.bytes);
-  for (int64 i = first; i < end; ++i) p.start[i] = 255;
+  const Place place = *p.place;
+  const int64 thread = blockIdx.x * {_THREADS} + threadIdx.x, words = place.bytes / 8;
+  for (int64 i = thread; i < words; i += {_THREADS * _BLOCKS}) reinterpret_cast<int64*>(place.start)[i] = -1;
+  if (thread < place.bytes % 8) place.start[8 * words + thread] = 255;
 }}
 """,
     "poison",
@@ -35,44 +36,55 @@ KERNEL({_THREADS}, 1) {{
 
 @contextlib.contextmanager
 def poisoned():
+    allocate, call_for, switch_to = Device.allocate, Instance.call_for, Instance._switch_to
+    scratches = weakref.WeakKeyDictionary()
+
+    def allocate_poisoned(device, nbytes):
+        memory = allocate(device, nbytes)
+        if nbytes:
+            device.upload(memory.address, np.full(min(nbytes, MOST_NEW_BYTES), 255, np.uint8))
+        return memory
+
+    def switch_and_follow(instance, table):
+        recording = switch_to(instance, table)
+        if instance not in scratches:
+            scratches[instance] = _Scratch(instance.segment, instance.runtime.device)
+        scratches[instance].follow(instance)
+        return recording
+
+    def call_between_fills(instance, launch, *arguments, **options):
+        call = call_for(instance, launch, *arguments, **options)
+        return scratches[instance].around(launch, call) if instance in scratches else call
+
     with (
-        mock.patch.object(HostDevice, "allocate", _poisoning_new(HostDevice.allocate)),
-        mock.patch.object(CudaDevice, "allocate", _poisoning_new(CudaDevice.allocate)),
-        mock.patch.object(Instance, "call_for", _poisoning_dead(Instance.call_for)),
+        tracked(),
+        mock.patch.object(Device, "allocate", allocate_poisoned),
+        mock.patch.object(Instance, "_switch_to", switch_and_follow),
+        mock.patch.object(Instance, "call_for", call_between_fills),
     ):
         yield
 
 
-def _poisoning_new(allocate):
-    def poisoning(device, nbytes):
-        memory = allocate(device, nbytes)
-        if nbytes:
-            device.upload(memory.address, np.full(min(nbytes, MOST_BYTES), 255, np.uint8))
-        return memory
+class _Scratch:
+    """A segment's scratch buffers. Fills read their places from the device, so a captured graph follows them."""
 
-    return poisoning
+    def __init__(self, segment, device):
+        self._device, self._spans = weakref.proxy(device), arena.lifetimes(segment.launches)
+        self._steps = {x: step for step, launch in enumerate(segment.launches) for x in (launch, *launch.variants)}
+        self._places = device._allocate(16 * len(self._spans) + 16)  # outside the session's budget
+        self._entries = {buffer: self._places.address + 16 * number for number, buffer in enumerate(self._spans)}
 
+    def follow(self, instance):
+        if self._spans:
+            self._device.upload(self._places.address, np.array([place_of(instance, x) for x in self._spans], np.int64))
 
-def _poisoning_dead(call_for):
-    lifetimes = weakref.WeakKeyDictionary()
+    def around(self, launch, call):
+        step, scratch = self._steps.get(launch), [x for x in dict.fromkeys(launch.buffers) if x in self._spans]
+        before, after = ([self._fill(x) for x in scratch if self._spans[x][end] == step] for end in (0, 1))
+        return in_sequence([*before, call, *after])
 
-    def poisoning(instance, launch, *arguments, **options):
-        segment = instance.segment
-        if segment not in lifetimes:
-            steps = {x: step for step, each in enumerate(segment.launches) for x in (each, *each.variants)}
-            lifetimes[segment] = steps, arena.lifetimes(segment.launches)
-        steps, spans = lifetimes[segment]
-        scratch = [buffer for buffer in dict.fromkeys(launch.buffers) if buffer in spans]
-        before = [_fill(instance, buffer) for buffer in scratch if spans[buffer][0] == steps.get(launch)]
-        after = [_fill(instance, buffer) for buffer in scratch if spans[buffer][1] == steps.get(launch)]
-        return in_sequence([*before, call_for(instance, launch, *arguments, **options), *after])
-
-    return poisoning
-
-
-def _fill(instance, buffer):
-    device, nbytes = instance.runtime.device, min(instance.capacity.limits[buffer.nbytes], MOST_BYTES)
-    with mock.patch.object(device.compiler, "compiled", 0):  # tests count a model's kernels
-        device.load([_FILL])
-    blocks = nbytes // (_THREADS * _THREAD_BYTES) + 1
-    return device.prepare(_FILL, blocks, struct.pack("Qq48x", instance.address(buffer), nbytes), overlaps=False)
+    def _fill(self, buffer):
+        compiled = self._device.compiler.compiled
+        self._device.load([_FILL])
+        self._device.compiler.compiled = compiled  # tests count a model's kernels
+        return self._device.prepare(_FILL, _BLOCKS, struct.pack("Q56x", self._entries[buffer]), overlaps=False)
