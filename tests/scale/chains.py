@@ -1,0 +1,27 @@
+"""Models that are one long chain of nodes, of several kinds."""
+
+import itertools
+
+from tests.graphs import model_of, node, random
+from tests.subgraphs import i64
+
+X = random(16, 32)
+_CONSTANTS = {"bias": random(32), "w": random(32, 32), "wide": i64([16, 32]), "tall": i64([32, 16]), "last": i64([-1])}
+
+# The steps that each kind repeats: an operator, and its inputs. "@" is the previous result, and "@@" the one before.
+CHAINS = {
+    "elementwise": [("Add", "@ bias"), ("Tanh", "@"), ("Mul", "@ x"), ("Relu", "@")],
+    "residual": [("Sigmoid", "@"), ("Add", "@ @@")],
+    "views": [("Transpose", "@"), ("Reshape", "@ wide"), ("Reshape", "@ tall"), ("Transpose", "@")],
+    "products": [("MatMul", "@ w"), ("Relu", "@")],
+    "reductions": [("Softmax", "@"), ("Neg", "@"), ("ReduceMean", "@ last"), ("Sub", "@@ @")],
+    "shapes": [("Shape", "@"), ("Reshape", "@@ @")],
+}
+
+
+def chain(kind, length):
+    names, nodes = ["x", "x"], []
+    for number, (op_type, inputs) in zip(range(length), itertools.cycle(CHAINS[kind])):
+        names.append(f"v{number}")
+        nodes.append(node(op_type, inputs.replace("@@", names[-3]).replace("@", names[-2]), names[-1]))
+    return model_of(nodes, {"x": X}, _CONSTANTS, names[-1])
