@@ -11,6 +11,7 @@ from onnxgpu import inspection, units
 from onnxgpu.cli import text
 from onnxgpu.cli.launches import print_heading, print_indented, print_nodes, print_nodes_without_launch
 from onnxgpu.cli.options import input_options, json_option, model_argument
+from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
 from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.feeds import FeedRequest, Feeds, assemble
@@ -71,7 +72,7 @@ def inspect(
     result = _inspect(model, feeds, target)
     saved = []
     if dump and feeds and result.plan:
-        saved = inspection.dump_kernels(result.plan, dump, (Path(model_path), *feeds.paths))
+        saved = inspection.dump_kernels(result.plan, dump, (*model.files, *feeds.paths, *plugin_files()))
     if as_json:
         document = dataclasses.asdict(dataclasses.replace(result, plan=result.plan if shows_plan else None))
         if document["plan"]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from pathlib import Path
 
 import click
 
@@ -12,6 +13,12 @@ def _load(context: click.Context, parameter: click.Parameter, paths: tuple[str, 
     with contextlib.redirect_stdout(sys.stderr):  # what a plugin prints must not spoil --json
         for path in paths:
             plugins.load_file(path)
+    context.meta[__name__] = paths
+
+
+def plugin_files() -> list[Path]:
+    """Those of the command that is running."""
+    return list(map(Path, click.get_current_context().meta.get(__name__, ())))
 
 
 plugin_option = click.option(

@@ -12,10 +12,11 @@ from onnxgpu import units
 from onnxgpu.cli import text
 from onnxgpu.cli.launches import bar, print_heading, print_indented, print_nodes, print_nodes_without_launch
 from onnxgpu.cli.options import SessionSettings, input_options, json_option, model_argument, session_options
+from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.setting import describe_setting, print_setting
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
 from onnxgpu.errors import UsageError
-from onnxgpu.feeds import FeedRequest, assemble, write_whole
+from onnxgpu.feeds import FeedRequest, assemble, refuse_overwriting, write_whole
 from onnxgpu.loader import load
 from onnxgpu.profiling import profile as profiling
 from onnxgpu.profiling.page import page_of
@@ -71,12 +72,14 @@ def profile(
         notice("launches are always timed in a graph, so --no-cuda-graph changes only the unprofiled time")
     model = load(model_path)
     feeds = assemble(model.graph, request, notice)
+    protected = (*model.files, *feeds.paths, *plugin_files())
+    refuse_overwriting(filter(None, (trace, html)), protected)
     with feeds.blaming_default_sizes(), settings.open(model, seed=request.seed) as session:
         result = profiling.profile(session, feeds.values, rounds=rounds)
         setting = describe_setting(session, feeds, request.seed)
 
     files = {path: partial(_write, render, result) for path, render in ((trace, trace_of), (html, page_of)) if path}
-    write_whole(files, (Path(model_path), *feeds.paths))
+    write_whole(files, protected)
     launches = result.sorted_launches(sort)
     if as_json:
         document = dataclasses.asdict(dataclasses.replace(result, launches=launches))

@@ -10,6 +10,7 @@ import click
 
 from onnxgpu.cli import text
 from onnxgpu.cli.options import SessionSettings, input_options, json_option, model_argument, session_options
+from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.setting import describe_setting, print_setting
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
 from onnxgpu.feeds import FeedRequest, Summary, assemble, check_destination, named_tensors, summarize, write_outputs
@@ -53,7 +54,7 @@ def run(
     start = time.perf_counter()
     model = load(model_path)
     feeds = assemble(model.graph, request, notice)
-    protected = (Path(model_path), *feeds.paths)
+    protected = (*model.files, *feeds.paths, *plugin_files())
     if output:
         check_destination(output, dict.fromkeys([*(info.name for info in model.graph.outputs), *fetch]), protected)
 

@@ -1,11 +1,16 @@
 """Every failure that a user can cause. A message names the cause and, where there is one, the remedy."""
 
+from onnxgpu.escapes import printable
+
 
 class Error(Exception):
     """The base of all onnxgpu errors. `exit_code` is what the command line returns for it."""
 
     exit_code = 2
     node: str | None = None  # the name of the node at fault, where there is one
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
     def blame(self, name: str, description: str) -> None:
         """Puts a node at the head of the message, unless one inside it has been blamed already."""

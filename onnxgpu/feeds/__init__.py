@@ -4,7 +4,7 @@ from onnxgpu.feeds.assemble import FeedRequest, Feeds, assemble
 from onnxgpu.feeds.check import check_names, check_tensor, conform, convert
 from onnxgpu.feeds.readers import read_file
 from onnxgpu.feeds.summary import Summary, named_tensors, summarize
-from onnxgpu.feeds.writers import check_destination, write_outputs, write_whole
+from onnxgpu.feeds.writers import check_destination, refuse_overwriting, write_outputs, write_whole
 
 __all__ = [
     "FeedRequest",
@@ -18,6 +18,7 @@ __all__ = [
     "convert",
     "named_tensors",
     "read_file",
+    "refuse_overwriting",
     "summarize",
     "write_outputs",
     "write_whole",

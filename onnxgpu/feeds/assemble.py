@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.errors import InputError, ModelError, UsageError
+from onnxgpu.escapes import printable
 from onnxgpu.feeds import arguments, generate
 from onnxgpu.feeds.check import Notify, conform_value, convert, format_shape, inputs_by_name, is_optional, is_sequence
 from onnxgpu.feeds.readers import Untyped
@@ -75,6 +76,7 @@ def assemble(graph: Graph, request: FeedRequest, notify: Notify) -> Feeds:
     required = {info.name for info in graph.inputs if not is_optional(info)} | ranges.keys()
     missing = [info for name, info in known.items() if name in required and name not in values]
     shapes = {info.name: _shape_to_generate(info, sizes) for info in missing}
+    generate.check_fits_in_memory({info: shapes[info.name] for info in missing})
     all_shapes = {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)} | shapes
     uses, generated = Uses(graph), {}
     for info in missing:
@@ -149,7 +151,7 @@ def _shaped(info: ValueInfo, array: NDArray[Any], sizes: Sizes, notify: Notify) 
         return array
     if array.ndim == 0:
         shape = sizes.choose(info)
-        generate.check_fits_in_memory(info, shape)
+        generate.check_fits_in_memory({replace(info, dtype=dtypes.from_numpy(array.dtype)): shape})
         if math.prod(shape) > 1:
             notify(f"input {info.name!r} of shape {format_shape(shape)} is filled with its one value")
         return np.full(shape, array, array.dtype)
@@ -170,7 +172,8 @@ def _from_raw(info: ValueInfo, data: bytes, sizes: Sizes, notify: Notify) -> NDA
         )
     if free_size != 1 and known.count(None) > 1:
         raise InputError(
-            f"a raw file has no shape, and that of {info.name!r} is free; set it with --shape {info.name}=..."
+            f"a raw file has no shape, and that of {info.name!r} is free; "
+            f"set it with --shape {printable(info.name)}=..."
         )
     shape = [free_size if size is None else size for size in known]
     if None in known:

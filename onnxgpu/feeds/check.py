@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.errors import InputError, UnsupportedError
+from onnxgpu.escapes import printable
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.loader.graph import Dimension, Graph, ValueInfo
+from onnxgpu.loader.limits import MAX_RANK
 
 Notify = Callable[[str], None]
 
@@ -61,6 +63,8 @@ def check_tensor(info: ValueInfo, dtype: DType, shape: tuple[int, ...]) -> None:
 
 
 def check_shape(info: ValueInfo, shape: tuple[int, ...]) -> None:
+    if len(shape) > MAX_RANK:
+        raise InputError(f"input {info.name!r} has {len(shape)} dimensions; the limit is {MAX_RANK}")
     if info.shape is not None and not fits(info.shape, shape):
         raise InputError(
             f"input {info.name!r} must have the shape {format_shape(info.shape)} but has {format_shape(shape)}"
@@ -117,7 +121,7 @@ def fits(declared: Sequence[Dimension], shape: Sequence[int]) -> bool:
 
 
 def format_shape(shape: Sequence[Dimension]) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    return f"[{', '.join('?' if size is None else printable(str(size)) for size in shape)}]"
 
 
 def is_optional(info: ValueInfo) -> bool:

@@ -1,9 +1,9 @@
 """Makes up input values that a model can digest: indices within their table, masks of ones, and so on."""
 
 import math
-import os
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.errors import InputError
+from onnxgpu.escapes import printable
 from onnxgpu.feeds.arguments import Bounds
 from onnxgpu.feeds.check import format_shape
 from onnxgpu.feeds.uses import Uses
+from onnxgpu.host_memory import usable_bytes
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.loader.graph import ValueInfo
+from onnxgpu.units import byte_size
+
+_DRAWN_AT_ONCE = 1 << 20  # in 64 bits, whatever the type
 
 # Operator and position of the inputs at which zero or a negative value makes no sense.
 _NEEDS_POSITIVE = frozenset({
@@ -40,7 +45,9 @@ class Recipe:
 
 def element_type(info: ValueInfo) -> DType:
     if info.dtype is None:
-        raise InputError(f"the model declares no type for input {info.name!r}; give it as --input {info.name}=FILE.npy")
+        raise InputError(
+            f"the model declares no type for input {info.name!r}; give it as --input {printable(info.name)}=FILE.npy"
+        )
     return info.dtype
 
 
@@ -79,22 +86,27 @@ def recipe_within(info: ValueInfo, bounds: Bounds) -> Recipe:
 def generate(info: ValueInfo, shape: tuple[int, ...], recipe: Recipe, seed: int) -> NDArray[Any]:
     """The values depend on the seed and the name alone, so giving one input does not change the others."""
     dtype = element_type(info)
-    check_fits_in_memory(info, shape)
     random = np.random.default_rng([seed, zlib.crc32(info.name.encode(errors="replace"))])
-    if dtype.is_integer or dtype is dtypes.BOOL:
-        wide = np.int64 if dtype.kind == "int" else np.uint64
-        values: Any = random.integers(int(recipe.low), int(recipe.high), shape, wide, endpoint=True)
-    else:
-        values = random.uniform(recipe.low, recipe.high, shape)
-    return np.asarray(values).astype(dtype.numpy, copy=False)
+    values = np.empty(math.prod(shape), dtype.numpy)
+    for start in range(0, values.size, _DRAWN_AT_ONCE):
+        part = values[start : start + _DRAWN_AT_ONCE]
+        if dtype.is_integer or dtype is dtypes.BOOL:
+            wide = np.int64 if dtype.kind == "int" else np.uint64
+            part[:] = random.integers(int(recipe.low), int(recipe.high), part.size, wide, endpoint=True)
+        else:
+            part[:] = random.uniform(recipe.low, recipe.high, part.size)
+    return values.reshape(shape)
 
 
-def check_fits_in_memory(info: ValueInfo, shape: tuple[int, ...]) -> None:
-    needed = math.prod(size or 1 for size in shape) * (8 + element_type(info).itemsize)  # drawn in 64 bits
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+def check_fits_in_memory(shapes: Mapping[ValueInfo, tuple[int, ...]]) -> None:
+    """Half of the memory is left for the run. An empty axis counts as 1, since NumPy's strides overflow too."""
+    sizes = {x: math.prod(size or 1 for size in shape) * element_type(x).itemsize for x, shape in shapes.items()}
+    if (needed := sum(sizes.values())) > (usable := usable_bytes()) // 2:
+        largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
-            f"making input {info.name!r} of shape {format_shape(shape)} takes {needed / 2**30:,.0f} GiB, "
-            "more than this machine has; use smaller sizes"
+            f"making input {largest.name!r} of shape {format_shape(shapes[largest])}"
+            f"{' and the others' * (len(sizes) > 1)} takes {byte_size(needed)}, "
+            f"more than half of the {byte_size(usable)} that this machine has; use smaller sizes"
         )
 
 

@@ -1,6 +1,8 @@
 """Reads tensors from .npy, .npz, .pb, .json and raw .bin files, and from literals."""
 
+import io
 import json
+import math
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +16,12 @@ from numpy.typing import NDArray
 
 from onnxgpu.errors import Error, InputError
 from onnxgpu.feeds.check import is_optional, is_sequence
+from onnxgpu.host_memory import usable_bytes
 from onnxgpu.loader.graph import ValueInfo
+from onnxgpu.loader.limits import MAX_ELEMENTS, MAX_RANK
 from onnxgpu.loader.source import identify
 from onnxgpu.loader.tensors import TensorReader
+from onnxgpu.units import byte_size
 
 SUFFIXES = (".npy", ".npz", ".pb", ".json", ".bin", ".raw")
 
@@ -29,6 +34,8 @@ class Untyped:
 
     def array(self, what: str) -> NDArray[Any]:
         items = np.array(self.values, dtype=object)
+        if items.ndim > MAX_RANK:
+            raise InputError(f"{what} has more than {MAX_RANK} dimensions, which is the limit")
         kinds = set(map(type, items.reshape(-1)))
         if list in kinds:
             raise InputError(f"{what} has rows of different lengths; make it rectangular")
@@ -53,8 +60,10 @@ def read_file(path: Path, info: ValueInfo | None = None) -> dict[str, Any]:
     """
     what, suffix = repr(str(path)), path.suffix.lower()
     try:
-        with path.open("rb") as file:
-            head = file.peek(64)
+        with path.open("rb") as opened:
+            file: IO[bytes] = opened if opened.seekable() else io.BytesIO(opened.read())  # a pipe
+            head = file.read(64)
+            file.seek(0)
             if not head:
                 raise InputError(f"the input file {what} is empty")
             if head.startswith(b"version https://git-lfs"):
@@ -92,7 +101,7 @@ def parse_literal(text: str) -> Untyped | None:
 
 def _read_npy(file: IO[bytes], what: str) -> NDArray[Any]:
     try:
-        return npy.read_array(file, allow_pickle=False)
+        array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
     except Exception as error:  # NumPy parses the header as Python, so a damaged one can raise nearly anything
         if "Object arrays" in str(error):
             raise InputError(
@@ -100,12 +109,20 @@ def _read_npy(file: IO[bytes], what: str) -> NDArray[Any]:
                 "save an array of numbers or of fixed-width strings"
             ) from None
         raise InputError(f"{what} is truncated or damaged; write it again") from None
+    # An axis of size 0, or strings of width 0, let a few bytes claim any shape.
+    if math.prod(size or 1 for size in array.shape) > (MAX_ELEMENTS if array.itemsize else 1 << 24):
+        raise InputError(f"{what} has the impossibly large shape {list(array.shape)}; write it again")
+    if array.ndim > MAX_RANK:
+        raise InputError(f"{what} has {array.ndim} dimensions; the limit is {MAX_RANK}")
+    return array
 
 
 def _read_npz(file: IO[bytes], what: str) -> dict[str, Any]:
     arrays = {}
     try:
         with zipfile.ZipFile(file) as archive:
+            if (unpacked := sum(x.file_size for x in archive.infolist())) > usable_bytes() // 2:
+                raise InputError(f"{what} unpacks to {byte_size(unpacked)}, more than half of this machine's memory")
             for member in archive.namelist():
                 if not member.endswith(".npy"):
                     raise InputError(f"{what} is an archive of something other than arrays; write it with numpy.savez")

@@ -1,6 +1,9 @@
 """Chooses sizes for the free dimensions of inputs that come without a shape."""
 
+import re
+
 from onnxgpu.errors import InputError
+from onnxgpu.escapes import printable
 from onnxgpu.feeds.check import check_shape, format_shape
 from onnxgpu.loader.graph import Dimension, ValueInfo
 
@@ -23,7 +26,8 @@ class Sizes:
             if isinstance(dimension, str):
                 if self._demanded.get(dimension, size) != size:
                     raise InputError(
-                        f"input {info.name!r} has {dimension}={size}, but --dim says {self._demanded[dimension]}"
+                        f"input {info.name!r} has {printable(dimension)}={size}, "
+                        f"but --dim says {self._demanded[dimension]}"
                     )
                 self._named.setdefault(dimension, size)
 
@@ -33,7 +37,7 @@ class Sizes:
             return self.shapes[info.name]
         if info.shape is None:
             raise InputError(
-                f"the model declares no shape for input {info.name!r}; set it with --shape {info.name}=..."
+                f"the model declares no shape for input {info.name!r}; set it with --shape {printable(info.name)}=..."
             )
         return tuple(self._named.get(size) if isinstance(size, str) else size for size in info.shape)
 
@@ -43,7 +47,7 @@ class Sizes:
         flags_before = dict(self.defaults)
         shape = tuple(self._default(d) if size is None else size for d, size in zip(declared, known, strict=True))
         if info.name not in self.shapes and None in declared:  # no --dim reaches a size without a name
-            self.defaults = flags_before | {f"--shape {info.name}={'x'.join(map(str, shape))}": None}
+            self.defaults = flags_before | {f"--shape {printable(info.name)}={'x'.join(map(str, shape))}": None}
         return shape
 
     def _default(self, dimension: Dimension) -> int:
@@ -53,6 +57,6 @@ class Sizes:
             return self._named[dimension]
         if "+" in dimension:  # a decoder's mask is "past_sequence_length + sequence_length" long
             terms = [term.strip() for term in dimension.split("+")]
-            return sum(int(term) if term.isdecimal() else self._default(term) for term in terms)
-        self.defaults[f"--dim {dimension}=1"] = None
+            return sum(int(term) if re.fullmatch(r"[0-9]{1,18}", term) else self._default(term) for term in terms)
+        self.defaults[f"--dim {printable(dimension)}=1"] = None
         return 1

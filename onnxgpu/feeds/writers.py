@@ -21,6 +21,7 @@ from onnxgpu.ir import dtypes
 Writer = Callable[[IO[bytes]], object]
 
 _OTHER_FORMATS = (".bin", ".csv", ".json", ".onnx", ".pb", ".raw", ".txt")
+_LONGEST_MEMBER_NAME = 65_000
 
 
 def write_outputs(outputs: Mapping[str, Any], destination: Path, protected: Iterable[Path] = ()) -> list[Path]:
@@ -39,14 +40,16 @@ def check_destination(destination: Path, names: Iterable[str], protected: Iterab
     names, form = list(names), _format(destination)
     if form == ".npy" and len(names) != 1:
         raise UsageError(f"an .npy file holds one output and there are {len(names)}; use an .npz file or a folder")
+    if form == ".npz" and (odd := [x for x in names if "\0" in x or len(x.encode()) > _LONGEST_MEMBER_NAME]):
+        raise UsageError(f"an .npz file cannot hold the name {odd[0][:60]!r}; save to a folder")
     paths = [destination] if form else [destination / name for name in _file_names(names)]
-    _refuse_overwriting(paths, protected)
+    refuse_overwriting(paths, protected)
     return paths
 
 
 def write_whole(writers: Mapping[Path, Writer], protected: Iterable[Path] = ()) -> None:
     """Writes every file beside its place, and moves them there only once all are complete."""
-    _refuse_overwriting(writers, protected)
+    refuse_overwriting(writers, protected)
     drafts: dict[Path, Path] = {}
     try:
         for path, write in writers.items():
@@ -55,6 +58,8 @@ def write_whole(writers: Mapping[Path, Writer], protected: Iterable[Path] = ()) 
             with draft.open("xb") as file:
                 drafts[path] = draft
                 write(file)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:
@@ -64,7 +69,7 @@ def write_whole(writers: Mapping[Path, Writer], protected: Iterable[Path] = ()) 
             draft.unlink(missing_ok=True)
 
 
-def _refuse_overwriting(paths: Iterable[Path], protected: Iterable[Path]) -> None:
+def refuse_overwriting(paths: Iterable[Path], protected: Iterable[Path]) -> None:
     inputs = [path for path in protected if os.path.exists(path)]
     for path in filter(os.path.exists, paths):
         if not path.is_file():

@@ -118,10 +118,9 @@ class GraphBuilder:
             self._add_node(body, node, scope, depth)
 
     def _add_node(self, body: Body, proto: onnx.NodeProto, scope: Scope, depth: int) -> None:
-        op_type, domain = text(proto.op_type), declarations.domain_name(proto.domain)
+        op_type, domain = declarations.identifier(proto.op_type), declarations.domain_name(proto.domain)
         name = self._node_names.take(scope.prefix + (text(proto.name) or f"{op_type}_{self._node_count}"))
         self._node_count += 1
-        limits.check_node_count(self._node_count)
         inputs, outputs = tuple(map(scope.value, proto.input)), tuple(map(scope.value, proto.output))
         bound = self.bind(proto.attribute, scope, name)
         if (function := self._functions.called_by(proto)) is not None:

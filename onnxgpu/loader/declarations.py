@@ -21,8 +21,15 @@ def text(field: str | bytes) -> str:
     return field
 
 
+def identifier(field: str) -> str:
+    """An operator or a domain, which messages show without quotes."""
+    if not text(field).isprintable():
+        raise ModelError(f"the name {field[:40]!r} holds control codes, so the file is damaged; export the model again")
+    return field
+
+
 def domain_name(field: str) -> str:
-    return "" if field == "ai.onnx" else text(field)
+    return "" if field == "ai.onnx" else identifier(field)
 
 
 def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

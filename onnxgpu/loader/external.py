@@ -21,6 +21,7 @@ class ExternalData:
         given = Path(model_path or "")
         self._folders = (given.parent.resolve(), given.resolve().parent) if model_path else ()
         self._files: dict[str, memoryview] = {}
+        self.paths: dict[Path, memoryview] = {}  # a file is opened once, however its location is spelled
         self._mapped_files, self._bundle = 0, bundle
 
     def read(self, tensor: onnx.TensorProto, needed: int, what: str) -> memoryview:
@@ -47,18 +48,21 @@ class ExternalData:
 
     def _open(self, location: str) -> memoryview:
         try:
-            path = self._locate(location)
-            with path.open("rb") as file:
-                if path.stat().st_size >= _SMALLEST_MAPPED and self._mapped_files < _MAX_MAPPED_FILES:
-                    self._mapped_files += 1
-                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-                data = file.read()
+            if (path := self._locate(location)) not in self.paths:
+                self.paths[path] = self._contents(path)
         except (OSError, RuntimeError) as error:  # RuntimeError: a loop of links
             reason = getattr(error, "strerror", error)
             raise ModelError(f"cannot read the external data file {location!r}: {reason}") from None
-        if data.startswith(b"version https://git-lfs"):
-            raise ModelError(f"the external data file {location!r} is {identify(data)}")
-        return memoryview(data)
+        if (head := bytes(self.paths[path][:64])).startswith(b"version https://git-lfs"):
+            raise ModelError(f"the external data file {location!r} is {identify(head)}")
+        return self.paths[path]
+
+    def _contents(self, path: Path) -> memoryview:
+        with path.open("rb") as file:
+            if path.stat().st_size < _SMALLEST_MAPPED or self._mapped_files >= _MAX_MAPPED_FILES:
+                return memoryview(file.read())
+            self._mapped_files += 1
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     def _locate(self, location: str) -> Path:
         if not self._folders:

@@ -1,6 +1,7 @@
 """A model as plain Python data: what the loader yields and the planner reads."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -62,3 +63,4 @@ class Model:
     metadata: dict[str, str] = field(default_factory=dict)
     path: str | None = None
     bundle: Archive | None = None  # that it came out of
+    files: tuple[Path, ...] = ()  # that it was read from: its own and its external data

@@ -1,13 +1,15 @@
 """Loads a whole model."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import onnx
 
 from onnxgpu.errors import ModelError
-from onnxgpu.loader import declarations, limits
+from onnxgpu.loader import declarations
 from onnxgpu.loader.builder import GraphBuilder
 from onnxgpu.loader.declarations import text
+from onnxgpu.loader.expansion import check_expansion
 from onnxgpu.loader.functions import Functions, subgraphs
 from onnxgpu.loader.graph import Graph, Model
 from onnxgpu.loader.scope import Scope, UniqueNames, all_value_names
@@ -22,21 +24,20 @@ def load(source: Source) -> Model:
     if not opsets and 0 < proto.ir_version < 3:  # from before models declared their opset
         opsets = {"": 1}
     functions = Functions(proto.functions)
-    reserved = None
-    if functions:
-        limits.check_node_count(functions.inlined_size(proto.graph.node))
-        reserved = all_value_names(proto.graph)
-    builder = GraphBuilder(TensorReader(path, bundle), functions)
+    check_expansion(proto.graph, functions)
+    reserved, tensors = all_value_names(proto.graph) if functions else None, TensorReader(path, bundle)
+    builder = GraphBuilder(tensors, functions)
     graph, undefined = builder.graph(proto.graph, Scope(opsets, UniqueNames(reserved)))
     if undefined:
         raise _undefined_error(undefined[0], graph)
     if not graph.outputs:
         raise ModelError("the model has no outputs; export it again")
-    for info in graph.inputs:
+    for info in graph.inputs + graph.overridable:
         declarations.check_input(info)
     producer = f"{text(proto.producer_name)} {text(proto.producer_version)}".strip()
     metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
-    return Model(graph, opsets, producer, metadata, path, bundle)
+    files = (Path(path), *tensors.external.paths) if path else ()
+    return Model(graph, opsets, producer, metadata, path, bundle, files)
 
 
 def read_proto(source: Source) -> onnx.ModelProto:

@@ -44,7 +44,7 @@ class _Signature:
 
 def check_node(node: Node) -> None:
     """Raises ModelError where a node contradicts its operator's schema. Operators without one pass."""
-    signature = _signature(node.op_type, node.domain, node.opset)
+    signature = _signature(node.op_type, node.domain, node.opset) or _first_signature(node.op_type, node.domain)
     if signature is None:
         return
     if problem := _arity_problem(node, signature) or _attribute_problem(node, signature):
@@ -95,15 +95,22 @@ def _signature(op_type: str, domain: str, opset: int) -> _Signature | None:
         schema = onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain)
     except onnx.defs.SchemaError:
         return None
-    single = OpSchema.FormalParameterOption.Single
+    optional = OpSchema.FormalParameterOption.Optional
     return _Signature(
         schema,
         range(schema.min_input, schema.max_input + 1),
         schema.max_output,
-        {position: formal.name for position, formal in enumerate(schema.inputs) if formal.option == single},
+        {i: formal.name for i, formal in enumerate(schema.inputs[: schema.min_input]) if formal.option != optional},
         {name: cast(Any, attribute.type).name for name, attribute in schema.attributes.items()},
         tuple(name for name, attribute in schema.attributes.items() if attribute.required),
     )
+
+
+@cache
+def _first_signature(op_type: str, domain: str) -> _Signature | None:
+    """For a node whose operator is newer than its opset, which is run all the same."""
+    opsets = range(1, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op_type, domain) else ()
+    return next(filter(None, (_signature(op_type, domain, opset) for opset in opsets)), None)
 
 
 def _arity_problem(node: Node, signature: _Signature) -> str | None:

@@ -24,13 +24,14 @@ _TYPED_FIELDS: dict[DType, tuple[str, type[np.generic]]] = {
     dtypes.UINT32: ("uint64_data", np.uint64),
     dtypes.UINT64: ("uint64_data", np.uint64),
 }
+_STRING_BYTES = 64
 
 
 class TensorReader:
     """Decodes the tensors of one model. `what` names a tensor in messages."""
 
     def __init__(self, model_path: str | None = None, bundle: Archive | None = None) -> None:
-        self._external = ExternalData(model_path, bundle)
+        self.external = ExternalData(model_path, bundle)
         self._sparse_bytes = 0
 
     def dense(self, tensor: onnx.TensorProto, what: str) -> NDArray[Any]:
@@ -53,7 +54,7 @@ class TensorReader:
         values, indices = self.dense(tensor.values, what), np.zeros(0, np.int64)
         if tensor.HasField("indices"):
             indices = self.dense(tensor.indices, what)
-        self._sparse_bytes += math.prod(shape) * values.itemsize
+        self._sparse_bytes += math.prod(shape) * (_STRING_BYTES if values.dtype == object else values.itemsize)
         if self._sparse_bytes > limits.MAX_SPARSE_BYTES:
             raise ModelError(
                 f"{what} of shape {list(shape)} takes the model's sparse tensors past the limit of "
@@ -71,7 +72,7 @@ class TensorReader:
 
     def external_bytes(self, tensor: onnx.TensorProto, what: str) -> memoryview:
         dtype, shape = _type_and_shape(tensor, what)
-        return self._external.read(tensor, _stored_bytes(dtype, math.prod(shape)), what)
+        return self.external.read(tensor, _stored_bytes(dtype, math.prod(shape)), what)
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

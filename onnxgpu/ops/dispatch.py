@@ -10,7 +10,7 @@ import onnx
 from onnxgpu.errors import ModelError
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Node, check_node
-from onnxgpu.ops import host, registry, strings
+from onnxgpu.ops import host, registry, signatures, strings
 from onnxgpu.ops.context import Strings, Value
 
 Support = Literal["kernel", "function", "host"]
@@ -38,6 +38,7 @@ def has_function_body(op_type: str, domain: str, opset: int) -> bool:
 
 
 def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    signatures.check_kinds(node, inputs)
     if _is_host(node):
         check_node(node)
         return host.in_python(node, inputs)

@@ -15,6 +15,7 @@ from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.sizes import Dim, same
 from onnxgpu.ir.tensor import Tensor
+from onnxgpu.loader import Node
 from onnxgpu.ops.context import Value
 from onnxgpu.ops.registry import Lowering, op
 
@@ -54,6 +55,25 @@ def _standard_inputs(domain: str, name: str) -> tuple[TypeVariable, ...]:
         allowed = tuple(dtype for dtype in dtypes.ONNX_TYPES if f"tensor({dtype.name})" in names)
         variables.append(TypeVariable(formal.type_str, allowed))
     return tuple(variables)
+
+
+@functools.cache
+def _standard_kinds(domain: str, name: str) -> tuple[frozenset[str], ...]:
+    is_standard = (domain, name) in _schemas()
+    return tuple(frozenset(map(_kind, x.allowed)) for x in _standard_inputs(domain, name)) if is_standard else ()
+
+
+def _kind(dtype: DType) -> str:
+    return "integer" if dtype.is_integer else dtype.kind
+
+
+def check_kinds(node: Node, inputs: Sequence[Value]) -> None:
+    """No version of the operator takes a float, say, in this place. Widths are left to its lowering."""
+    kinds = _standard_kinds(node.domain, node.op_type)
+    for position, x in enumerate(inputs if kinds else ()):
+        allowed = kinds[min(position, len(kinds) - 1)]
+        if isinstance(x, Tensor) and allowed and _kind(x.dtype) not in allowed:
+            raise ModelError(f"input {position} has the type {x.dtype}, and must be {' or '.join(sorted(allowed))}")
 
 
 def _check_inputs(inputs: Sequence[Value], variables: Sequence[TypeVariable]) -> None:

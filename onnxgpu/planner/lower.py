@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +16,10 @@ from onnxgpu.ir import build
 from onnxgpu.ir.dtypes import BOOL, UINT64
 from onnxgpu.ir.evaluate import HostEvaluator
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.sizes import Assumptions, Dim
+from onnxgpu.ir.sizes import Assumptions, Dim, current
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.ir.traverse import walk
-from onnxgpu.loader import Graph, Node
+from onnxgpu.loader import Graph, Node, limits
 from onnxgpu.ops.context import Strings, Value, tensors_in, tracing
 from onnxgpu.plan.data import Body
 from onnxgpu.plan.strings import StringTable
@@ -84,9 +85,10 @@ class Lowering:
         self.notes: dict[str, str] = {}
         self.numbering = 0  # a checksum of those tensors
         self.generator: Tensor | None = None  # the random state, once a node has asked for it
+        self.largest: tuple[int, Node | None] = 0, None  # the bytes of the largest result, and its node
         self._segmenter, self._strings, self._fuses = segmenter, strings, fuses
         self._draws: Counter[str] = Counter()
-        self._repeats, self._cuts = Repeats(), 0
+        self._repeats, self._cuts, self._total_draws = Repeats(), 0, 0
         self._frames: list[_Frame] = []
         self._nodes: list[tuple[Node, Sequence[Value]]] = []
         self._input_values: set[str] = set()
@@ -152,10 +154,12 @@ class Lowering:
             if _are_known(earlier):
                 self.notes[node.name] = "folded"
             return earlier
-        cuts, draws = self._cuts, self._draws.total()
+        cuts, draws = self._cuts, self._total_draws
         self._nodes.append((node, inputs))
         try:
             results = ops.apply(node, inputs)
+            for x in tensors_in(results):
+                self._check_result(x)
             if not self._fuses and self._origin is None:
                 results = [_apart(x) for x in results]
             made = self.adopt(tensors_in(results))
@@ -165,7 +169,7 @@ class Lowering:
             raise
         finally:
             self._nodes.pop()
-        if key is not None and self._draws.total() == draws:
+        if key is not None and self._total_draws == draws:
             self._repeats.record(key, results, self._cuts > cuts)
         if node in self._calls:
             self.notes[node.name] = self._calls.pop(node)
@@ -174,6 +178,15 @@ class Lowering:
         elif all(isinstance(x.primitive, Map) and x.primitive.is_free for x in made):
             self.notes[node.name] = "view"
         return results
+
+    def _check_result(self, x: Tensor) -> None:
+        shape = list(map(current, x.shape))
+        limits.check_sizes(shape, "its result")
+        nbytes = math.prod(shape) * x.dtype.itemsize
+        if x.is_constant:
+            limits.check_folded_bytes(nbytes, shape)
+        if nbytes > self.largest[0]:
+            self.largest = nbytes, self.node
 
     def adopt(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """Numbers the new tensors among these and their ancestors, and notes where they came from."""
@@ -193,6 +206,11 @@ class Lowering:
         return made
 
     def elements(self, tensor: Tensor, keep: Sequence[Tensor] = ()) -> tuple[Expr, ...]:
+        most = max(limits.MAX_PARAMETER_ELEMENTS, len(self.node.outputs))  # Split takes a length for each output
+        if (count := math.prod(map(current, tensor.shape))) > most:
+            raise ModelError(
+                f"it takes {count:,} sizes, axes or other parameters from one input; the limit is {most:,}"
+            )
         known = self._evaluate(tensor)
         if known is not None:
             return known
@@ -228,6 +246,7 @@ class Lowering:
     def random_state(self) -> tuple[Tensor, int]:
         self.generator = self.generator or Tensor((2,), UINT64, Input(RANDOM_STATE))
         self._draws[self.origin] += 1
+        self._total_draws += 1
         return self.generator, self._draws[self.origin] - 1
 
     def size(self, x: Expr) -> Dim:

@@ -6,6 +6,7 @@ import html
 import math
 from collections.abc import Sequence
 
+from onnxgpu.escapes import printable
 from onnxgpu.profiling.profile import LaunchProfile, Profile
 from onnxgpu.units import figure, microseconds
 
@@ -15,7 +16,7 @@ _WIDTH = 1000
 
 def escaped(text: object) -> str:
     """Names come from model files. Control and direction characters are spelled out, so that they hide nothing."""
-    return html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)))
+    return html.escape(printable(str(text)))
 
 
 def colour_numbers(profile: Profile) -> dict[str, int]:

@@ -16,6 +16,7 @@ from onnxgpu.feeds.check import convert, is_optional, unknown_name
 from onnxgpu.validation import cautions, diagnosis, kinds
 from onnxgpu.validation.comparison import is_continuous
 from onnxgpu.validation.folders import check_reproducer_folder, write_case
+from onnxgpu.validation.footprint import check_reference_fits
 from onnxgpu.validation.harness import Harness
 from onnxgpu.validation.isolation import check_nodes
 from onnxgpu.validation.judge import Judge, is_loose
@@ -95,6 +96,8 @@ class _Validation:
         self.subject, self.harness, self.bounds = subject, harness, (rtol, atol)
         self.graph, self.has_expected = subject.model.graph, expected is not None
         _check_names(expected, subject.output_names)
+        if expected is None:
+            check_reference_fits(subject)
         run = harness.run(subject)  # before the reference, so that a bad input is reported as one
         self.got = run.outputs
         self.report = Report(

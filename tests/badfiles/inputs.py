@@ -11,7 +11,6 @@ from random import Random
 import numpy as np
 from onnx import helper, numpy_helper
 
-
 from onnxgpu import loader
 from onnxgpu.feeds import FeedRequest, assemble, named_tensors, summarize, write_outputs
 from onnxgpu.intake import Intake

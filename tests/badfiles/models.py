@@ -63,7 +63,7 @@ def only_named_errors():
 
 
 def assert_printable(text):
-    assert text.replace("\n", "").isprintable(), f"control codes in {text[:200]!a}"
+    assert text.replace("\n", "").isprintable() and "\n*/" not in text, f"control codes in {text[:200]!a}"
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,9 @@ def _value(random, kind, model):
         "FLOAT": lambda: random.choice(_FLOATS),
         "STRING": lambda: random.choice(_WORDS),
         "TENSOR": lambda: numpy_helper.from_array(np.ones([random.randrange(3)] * random.randrange(3), np.int64)),
-        "SPARSE_TENSOR": lambda: onnx.SparseTensorProto(dims=[_integer(random)], values=_value(random, "TENSOR", model)),
+        "SPARSE_TENSOR": lambda: onnx.SparseTensorProto(
+            dims=[_integer(random)], values=_value(random, "TENSOR", model)
+        ),
         "GRAPH": lambda: random.choice(_parts(model, onnx.GraphProto)),
         "TYPE_PROTO": lambda: random.choice([onnx.TypeProto(), *_parts(model, onnx.TypeProto)]),
     }[kind]()
@@ -167,14 +169,14 @@ def _tensor_contents(random, tensor, model):
     elif random.random() < 0.6 or array.dtype == object:
         shape = list(array.shape)
         _edit(random, shape, lambda: random.randrange(4))
-        array = np.resize(array, shape if len(shape) < 7 else [1] * min(len(shape), 40))
+        array = np.resize(array, shape if len(shape) < 7 else [1] * min(len(shape), 33))
     else:
         code = random.choice(sorted(helper.get_all_tensor_dtypes()))
         array = array.real.astype(np.float64).astype(
             str if code == tensor.STRING else helper.tensor_dtype_to_np_dtype(code)
         )
-    if array.size or array.dtype.kind not in "OU":
-        array = np.array(array.astype(str), object) if array.dtype.kind in "OU" else array
+    if array.dtype.kind in "OU":
+        array = np.array(list(map(str, array.reshape(-1)))[:99] or [""], object)
     tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 

@@ -1,0 +1,38 @@
+"""Ctrl-C that works in a compiler or a kernel too. Python itself acts on it only between two of its own steps."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+INTERRUPTED = 130  # as shells report SIGINT
+
+_GRACE_SECONDS = 1.5  # for the command to end in good order
+
+
+@contextmanager
+def prompt_interrupts() -> Iterator[None]:
+    is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_pythons or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    earlier = signal.set_wakeup_fd(writing)
+    threading.Thread(target=_watch, args=(reading,), daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(earlier)
+        os.close(writing)
+
+
+def _watch(descriptor: int) -> None:
+    """Once it has seen the signal it outlives the command, since Python waits at exit for compilers' threads."""
+    with open(descriptor, "rb", buffering=0) as signals:
+        while received := signals.read(64):
+            if signal.SIGINT in received:
+                time.sleep(_GRACE_SECONDS)
+                os._exit(INTERRUPTED)

@@ -1,0 +1,23 @@
+"""The reference holds every node's result whole, where the device may never store it."""
+
+from onnxgpu.errors import ReferenceUnavailableError
+from onnxgpu.host_memory import usable_bytes
+from onnxgpu.plan.options import HOST, Options
+from onnxgpu.planner.feed import Feed
+from onnxgpu.planner.planner import Planner
+from onnxgpu.planner.trace import Outline
+from onnxgpu.units import byte_size
+from onnxgpu.validation.subjects import Subject
+
+
+def check_reference_fits(subject: Subject) -> None:
+    """As far as sizes can be told without running anything."""
+    planner = Planner(subject.model.graph, subject.output_names, Options(HOST))
+    outline = Outline(planner, {name: Feed.describe(value) for name, value in subject.feeds.items()})
+    outline.outputs()
+    nbytes, node = outline.lowering.largest
+    if nbytes > (usable := usable_bytes()):
+        raise ReferenceUnavailableError(
+            f"The reference cannot run {node}: its result takes {byte_size(nbytes)}, and this machine has "
+            f"{byte_size(usable)}. Use smaller sizes, or compare with --expected."
+        )
