@@ -1,9 +1,6 @@
 """Values as short text that is safe to print."""
 
-
-def printable(text: str) -> str:
-    """Escapes what a terminal would act on or hide. Names come from model files, which anyone can write."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from onnxgpu.escapes import printable as printable
 
 
 def duration(seconds: float) -> str:

@@ -96,8 +96,9 @@ class _Measure:
         size = _Size()
         for graph in subgraphs([attribute]):
             declared = (*graph.input, *graph.output)
-            named = (graph, *declared, *graph.initializer, *(x.values for x in graph.sparse_initializer))
-            size.add(self._nodes(graph.node, [x.name for x in named], depth + 1))
+            weights = (*graph.initializer, *(x.values for x in graph.sparse_initializer))
+            names = [graph.name, *(x.name for x in declared), *(x.name for x in weights)]
+            size.add(self._nodes(graph.node, names, depth + 1))
             size.nbytes += sum(value.type.ByteSize() for value in declared)
         return size
 
