@@ -15,7 +15,8 @@ class Error(Exception):
     def blame(self, name: str, description: str) -> None:
         """Puts a node at the head of the message, unless one inside it has been blamed already."""
         if self.node is None:
-            self.args, self.node = (f"{description}: {self}",), name
+            message = str(self)
+            self.args, self.node = (message if message.startswith(description) else f"{description}: {message}",), name
 
 
 class UsageError(Error, ValueError):

@@ -224,7 +224,7 @@ def test_default_sizes_are_blamed_for_a_nodes_error_only(device):
         ({"shapes": ["image=2x4"]}, r"\[batch, 3\] but has \[2, 4\]"),
         ({"shapes": ["image=-1x3"]}, "cannot read --shape"),
         ({"dimensions": ["btch=2"]}, "did you mean 'batch'"),
-        ({"dimensions": ["batch=1000000000000"]}, "more than this machine has"),
+        ({"dimensions": ["batch=1000000000000"]}, "that this machine has"),
         ({"ranges": ["image=2,1"]}, "cannot read --range"),
         ({"ranges": ["level=0,300"]}, "uint8"),
     ],

@@ -38,6 +38,7 @@ class _Signature:
     inputs: range
     max_outputs: int
     required_inputs: dict[int, str]  # by position
+    needs_some_input: bool  # of a variadic list
     attribute_kinds: dict[str, str]
     required_attributes: tuple[str, ...]
 
@@ -95,12 +96,13 @@ def _signature(op_type: str, domain: str, opset: int) -> _Signature | None:
         schema = onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain)
     except onnx.defs.SchemaError:
         return None
-    optional = OpSchema.FormalParameterOption.Optional
+    single, variadic = OpSchema.FormalParameterOption.Single, OpSchema.FormalParameterOption.Variadic
     return _Signature(
         schema,
         range(schema.min_input, schema.max_input + 1),
         schema.max_output,
-        {i: formal.name for i, formal in enumerate(schema.inputs[: schema.min_input]) if formal.option != optional},
+        {position: formal.name for position, formal in enumerate(schema.inputs) if formal.option == single},
+        any(formal.option == variadic for formal in schema.inputs[: schema.min_input]),
         {name: cast(Any, attribute.type).name for name, attribute in schema.attributes.items()},
         tuple(name for name, attribute in schema.attributes.items() if attribute.required),
     )
@@ -121,6 +123,8 @@ def _arity_problem(node: Node, signature: _Signature) -> str | None:
     for position, name in signature.required_inputs.items():
         if not any(node.inputs[position : position + 1]):
             return f"its required input {name!r} is omitted"
+    if signature.needs_some_input and not any(node.inputs):
+        return "its inputs are omitted"
     if any(node.outputs[signature.max_outputs :]):
         return f"it has {len(node.outputs)} outputs and gives at most {signature.max_outputs}"
     return None

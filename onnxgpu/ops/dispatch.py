@@ -38,12 +38,13 @@ def has_function_body(op_type: str, domain: str, opset: int) -> bool:
 
 
 def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-    signatures.check_kinds(node, inputs)
-    if _is_host(node):
+    if (how := support(node)) is not None:
+        signatures.check_kinds(node, inputs)
+    if how == "host":
         check_node(node)
         return host.in_python(node, inputs)
     others = [(name, x) for name, x in zip(node.inputs, inputs, strict=True) if name and not isinstance(x, Tensor)]
-    if not others or support(node) is None or registry.lowering_for(node) in registry.TAKE_ANY_VALUE:
+    if not others or how is None or registry.lowering_for(node) in registry.TAKE_ANY_VALUE:
         return registry.apply(node, inputs)
     check_node(node)
     for name, value in others:

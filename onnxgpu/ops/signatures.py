@@ -59,8 +59,9 @@ def _standard_inputs(domain: str, name: str) -> tuple[TypeVariable, ...]:
 
 @functools.cache
 def _standard_kinds(domain: str, name: str) -> tuple[frozenset[str], ...]:
-    is_standard = (domain, name) in _schemas()
-    return tuple(frozenset(map(_kind, x.allowed)) for x in _standard_inputs(domain, name)) if is_standard else ()
+    if (domain, name) not in _schemas() or name == "EyeLike":  # which reads only its input's shape
+        return ()
+    return tuple(frozenset(map(_kind, x.allowed)) for x in _standard_inputs(domain, name))
 
 
 def _kind(dtype: DType) -> str:
