@@ -1,5 +1,6 @@
 """Strings, images and ai.onnx.ml, mostly against onnxruntime; and what `support` says of a node."""
 
+import copy
 import io
 import json
 import sys
@@ -144,6 +145,13 @@ def test_one_node(name, device):
     constants = {"columns": i64([2, 0])} if "columns" in operator.input else {}
     session = against_onnxruntime([operator], x, device, " ".join(operator.output), **constants)
     assert [x.op_type for x in session.host_nodes] == [operator.op_type]
+
+
+@pytest.mark.parametrize("transform", ["SOFTMAX", "LOGISTIC"])
+def test_transformed_probabilities_of_several_classes(transform, device):
+    operator, x = copy.deepcopy(ONE_NODE["svm probabilities"])
+    operator.attribute.append(helper.make_attribute("post_transform", transform))
+    against_onnxruntime([operator], x, device, "y p")
 
 
 def test_a_classifier_between_kernels_gives_labels_and_maps(device):

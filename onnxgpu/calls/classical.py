@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -71,12 +72,25 @@ def _svm_classifier(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
         attributes["classlabels_ints"] = list(range(len(strings)))
     count = len(attributes.get("classlabels_ints", ()))
     sigmoids = (attributes.pop("prob_a"), attributes.pop("prob_b")) if count > 2 and "prob_a" in attributes else None
-    if sigmoids and attributes.get("post_transform", "NONE") != "NONE":
-        raise UnsupportedError("a post_transform of the probabilities of more than two classes is not supported")
+    transform = attributes.pop("post_transform", "NONE") if sigmoids else "NONE"
     labels, scores = _evaluate(node, attributes, inputs)
     if sigmoids:
         scores = _coupled(1 / (1 + np.exp(scores * np.array(sigmoids[0]) + sigmoids[1])), count)
+        scores = _transformed(scores, transform).astype(np.float32)
     return np.array(strings, object)[labels] if strings else labels, scores
+
+
+def _transformed(probabilities: Array, transform: str) -> Array:
+    match transform:
+        case "NONE":
+            return probabilities
+        case "LOGISTIC":
+            return np.asarray(1 / (1 + np.exp(-probabilities)))
+        case "PROBIT":
+            return np.asarray(np.vectorize(statistics.NormalDist().inv_cdf, [float])(probabilities))
+        case "SOFTMAX" | "SOFTMAX_ZERO":  # no probability is zero
+            return np.asarray(np.exp(probabilities) / np.exp(probabilities).sum(-1, keepdims=True))
+    raise UnsupportedError(f"the post_transform {transform!r} is not supported")
 
 
 def _coupled(wins: Array, count: int) -> Array:

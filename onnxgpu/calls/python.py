@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 
 from onnxgpu.calls import classical, images, text
-from onnxgpu.errors import Error, InputError, UnsupportedError
+from onnxgpu.errors import Error, InputError, ModelError, OutOfMemoryError, UnsupportedError
 from onnxgpu.loader import Node
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = text.OPERATORS | images.OPERATORS | classical.OPERATORS
 
 
 def compute(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    if any(isinstance(x, list) for x in inputs):
+        raise ModelError("it takes a tensor where it is given a sequence")
     function = _FUNCTIONS.get(node.op_type)
     try:
         with np.errstate(all="ignore"):
             results = function(*inputs, **node.attributes) if function else classical.by_reference(node, inputs)
     except Error:
         raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host has too little memory: {error}") from None
     except NotImplementedError as error:
         raise UnsupportedError(f"this form of the operator is not supported: {error}") from error
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

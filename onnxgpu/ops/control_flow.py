@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxgpu.errors import ModelError
+from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.ir import build, views
 from onnxgpu.ir.dtypes import BOOL, INT64
 from onnxgpu.ir.sizes import Dim
@@ -19,6 +19,7 @@ from onnxgpu.ops.registry import op
 from onnxgpu.ops.sequences import joined
 from onnxgpu.plan.data import Body
 
+MOST_BATCH_ROWS = 4096  # of a Scan of opset 8, whose rows are planned one by one
 MOST_UNROLLED_ITERATIONS = 16
 MOST_UNROLLED_NODES = 512
 
@@ -188,25 +189,29 @@ def batched_scan(
     if any(tensor_of(x).rank < 1 + (position >= states) for position, x in enumerate(inputs)):
         raise ModelError("its inputs need a batch axis, and those that it scans a sequence axis too")
     batch, longest = tensor_of(inputs[-1]).shape[:2]
+    if batch > MOST_BATCH_ROWS:
+        raise UnsupportedError(f"its batch of {batch} is too large for opset 8; convert the model to opset 9 or later")
     counts: Sequence[Dim] = [longest] * int(batch) if lengths is None else integers(tensor_of(lengths))
-    if any(tensor_of(x).shape[0] != len(counts) for x in inputs) or not counts:
-        raise ModelError("its inputs and sequence_lens must have one batch size, which is not 0")
+    if any(tensor_of(x).shape[0] != len(counts) for x in inputs):
+        raise ModelError("its inputs and sequence_lens must have one batch size")
     if any(not 0 <= count <= longest for count in counts):
         raise ModelError(f"its sequence_lens {list(counts)} do not lie between 0 and {longest}")
 
     def padded(x: Tensor) -> Tensor:
         return build.generate((longest, *x.shape[1:]), lambda *at: views.padded_load(x, at))
 
-    def scan_row(row: int) -> list[Value]:
+    def scan_row(row: int, count: Dim) -> list[Value]:
         def trimmed(x: Value, is_backward: int) -> Value:
-            return moved(x, lambda x: _directed(views.slice_axis(x, 0, 0, counts[row]), is_backward))
+            return moved(x, lambda x: _directed(views.slice_axis(x, 0, 0, count), is_backward))
 
         own = [moved(x, lambda x: _row(x, row)) for x in inputs]
         scanned = list(map(trimmed, own[states:], _one_each(directions, num_scan_inputs, "directions")))
         results = _scan_first_axis(own[:states], scanned, body)
         return [*results[:states], *(moved(x, padded) for x in results[states:])]
 
-    return tuple(_stacked([scan_row(row) for row in range(len(counts))]))
+    if not counts:  # a row of no steps tells the results' types and shapes
+        return tuple(moved(x, lambda x: build.full((0, *x.shape), 0, x.dtype)) for x in scan_row(0, 0))
+    return tuple(_stacked([scan_row(*row) for row in enumerate(counts)]))
 
 
 @op("SequenceMap", any_value=True)

@@ -13,7 +13,7 @@ from onnxgpu.ir.scalar import apply, where
 from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ir.views import elementwise
-from onnxgpu.ops.context import axes_of, axis_of, opset
+from onnxgpu.ops.context import axes_of, axis_of, opset, wants_output
 from onnxgpu.ops.reductions import logarithm, mean, position_of, reduce_axes, sum_of_squares
 from onnxgpu.ops.signatures import FLOATS, element_type, require_broadcast, require_choice, require_shape, typed_op
 
@@ -176,16 +176,17 @@ def batch_normalization(
     for what, values in parameters.items():
         require_shape(values, what, *((x.shape[1:2] if spatial else x.shape[1:]) or (1,)))
     scale, bias, average, variance = (per_channel(views.cast(v, x.dtype.compute), x) for v in parameters.values())
-    running = []
-    if training_mode:
+    statistics = []
+    if training_mode or (opset() < 14 and any(map(wants_output, range(1, 5)))):  # outputs used to tell the mode
         stored = average, variance
-        average, variance = _moments(x, [axis for axis in range(x.rank) if axis != 1])
+        average, variance = _moments(x, [axis for axis in range(x.rank) if axis == 0 or (axis > 1 and spatial)])
         for old, new in zip(stored, (average, variance), strict=True):
             blend = elementwise(lambda a, b: (a * momentum + b * (1 - momentum)).narrow(input_mean.dtype), old, new)
-            running.append(views.reshape(blend, input_mean.shape))
+            statistics.append(views.reshape(blend, input_mean.shape))
+        statistics += [views.reshape(views.narrow(v, x.dtype), input_mean.shape) for v in (average, variance)]
     factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
     offset = elementwise(lambda b, m, f: b - m * f, bias, average, factor)
-    return elementwise(lambda v, f, b: (v.widen() * f + b).narrow(x.dtype), x, factor, offset), *running
+    return elementwise(lambda v, f, b: (v.widen() * f + b).narrow(x.dtype), x, factor, offset), *statistics
 
 
 @typed_op("MeanVarianceNormalization")

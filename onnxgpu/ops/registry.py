@@ -82,17 +82,35 @@ def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     given = list(inputs)
     while given and not node.inputs[len(given) - 1]:
         given.pop()
+    if inputs and not given and _is_variadic(function):
+        raise ModelError("its inputs are omitted")
     try:
         bound = _signature(function).bind(*given, **node.attributes)
     except TypeError as error:
         raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
     if None in given:
         _check_omissions(bound)
-    results = function(*given, **node.attributes)
+    defaults = _float_defaults(function, node.op_type, node.domain, node.opset)
+    results = function(*given, **{**defaults, **node.attributes})
     results = results if isinstance(results, tuple) else (results,)
     if any(node.outputs[len(results) :]):
         raise UnsupportedError(f"only {len(results)} of its {len(node.outputs)} outputs can be computed")
     return results
+
+
+@functools.cache
+def _float_defaults(function: Lowering, op_type: str, domain: str, opset: int) -> dict[str, float]:
+    """The schema's defaults are float32, as a stated value would be. On float64 tensors that shows."""
+    try:
+        attributes = onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain).attributes
+    except onnx.defs.SchemaError:
+        return {}
+    defaults = {name: attributes[name].default_value for name in _signature(function).parameters if name in attributes}
+    return {name: value.f for name, value in defaults.items() if value.type == onnx.AttributeProto.FLOAT}
+
+
+def _is_variadic(function: Lowering) -> bool:
+    return any(x.kind is x.VAR_POSITIONAL for x in _signature(function).parameters.values())
 
 
 def _check_omissions(bound: inspect.BoundArguments) -> None:

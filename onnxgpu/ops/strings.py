@@ -14,9 +14,10 @@ from onnxgpu.ops import host, registry
 from onnxgpu.ops.context import Strings, Value, tensor_of
 
 ON_HANDLES = frozenset(
-    """CenterCropPad Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND NonZero OneHot Pad
-    RandomNormalLike RandomUniformLike Reshape Resize ReverseSequence Scatter ScatterElements ScatterND Shape Size Slice
-    SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Upsample Where""".split()  # noqa: SIM905
+    """CenterCropPad Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND GridSample NonZero
+    OneHot Pad RandomNormalLike RandomUniformLike Reshape Resize ReverseSequence Scatter ScatterElements ScatterND Shape
+    Size Slice SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Upsample
+    Where""".split()  # noqa: SIM905
 )
 IN_PYTHON = frozenset({"Cast", "CastLike", "Unique"})
 
@@ -31,7 +32,8 @@ def _type_names(formals: Sequence[Any], count: int) -> list[str]:
 
 
 def _computes_on_elements(node: Node) -> bool:
-    interpolates = node.op_type in ("Resize", "Upsample") and node.attributes.get("mode", "nearest") != "nearest"
+    mode = node.attributes.get("mode", "linear" if node.op_type == "GridSample" else "nearest")
+    interpolates = node.op_type in ("GridSample", "Resize", "Upsample") and mode != "nearest"
     return bool(interpolates or node.attributes.get("reduction", "none") != "none")
 
 

@@ -17,6 +17,7 @@ from onnxgpu.ops.context import only_element, opset, sizes
 from onnxgpu.ops.signatures import FLOATS, element_type, typed_op
 
 _OUTPUT_TYPES = (*FLOATS, *(dtype for dtype in dtypes.ONNX_TYPES if dtype.is_integer and dtype.bits >= 8))
+_SLACK = 1e-12  # so that a peak of exactly 1 is not truncated to 0
 
 
 def _length(operand: Tensor, what: str) -> Dim:
@@ -34,7 +35,7 @@ def _cosine_sum(size: Tensor, coefficients: Sequence[float], periodic: int, outp
         total = const(coefficients[0], FLOAT64)
         for harmonic, coefficient in enumerate(coefficients[1:], 1):
             total += apply("cos", n.cast(FLOAT64) * step * harmonic) * coefficient
-        return total.cast(dtype)
+        return (total + _SLACK if dtype.is_integer else total).cast(dtype)
 
     return generate([length], element)
 

@@ -29,11 +29,11 @@ class Case:
         prepared = backend.prepare(case.model, device)
         with prepared.session:
             for inputs, expected in case.data_sets:
-                outputs = prepared.run([_as_array(x) for x in inputs])
-                Runner.assert_similar_outputs([_as_array(x) for x in expected], outputs, case.rtol, case.atol)
+                outputs = prepared.run([as_array(x) for x in inputs])
+                Runner.assert_similar_outputs([as_array(x) for x in expected], outputs, case.rtol, case.atol)
 
 
-def _as_array(value):
+def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 

@@ -157,5 +157,6 @@ def test_wrong_nodes_are_refused(device, message, name, operands, attributes):
 
 
 def test_options_that_are_not_implemented_are_named(device):
-    operands = random(1, 2, 4), random(4, 12)
-    refuses(device, "do_rotary", "Attention", *operands, error=UnsupportedError, num_heads=1, do_rotary=1, **DOMAIN)
+    operands = random(1, 32), codes(np.uint8, 1, 1, 16), random(1)
+    attributes = {"K": 32, "N": 1, "block_size": 32, "weight_prepacked": 1}
+    refuses(device, "weight_prepacked", "MatMulNBits", *operands, error=UnsupportedError, **attributes, **DOMAIN)

@@ -89,6 +89,13 @@ def test_group_norm_of_opset_18_has_parameters_for_each_group(device):
     assert_same(run(device, "GroupNormalization", x, scale, bias, opset=18, num_groups=2), want)
 
 
+@pytest.mark.parametrize(("opset", "attributes", "shape"), [(9, {}, (3,)), (7, {"spatial": 0}, (3, 2))])
+def test_old_batch_norm_trains_if_it_gives_statistics(device, opset, attributes, shape):
+    parameters = [np.abs(random(*shape, seed=seed)) for seed in range(4)]
+    outputs = "y mean variance saved_mean saved_variance"
+    agrees(device, "BatchNormalization", random(4, 3, 2), *parameters, outputs=outputs, opset=opset, **attributes)
+
+
 def test_batch_norm_forms(device):
     x = random(4, 3, 2)
     per_position = [np.abs(random(3, 2, seed=seed)) for seed in range(4)]

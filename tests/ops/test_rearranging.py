@@ -21,9 +21,10 @@ from tests.ops.lone_node import (
     run,
 )
 
-WHOLE_BYTE_TYPES = [
+FIXED_WIDTH_TYPES = [
     *(np.bool_, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64),
     *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.complex128),
+    *(ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, ml_dtypes.int4, ml_dtypes.uint2),
 ]
 
 
@@ -71,19 +72,22 @@ def test_slice_agrees_with_onnxruntime(device, seed):
     agrees_with_onnxruntime(device, "Slice", x, *(either(rng, y) for y in (starts, ends, axes - x.ndim, steps)))
 
 
-@pytest.mark.parametrize("dtype", WHOLE_BYTE_TYPES)
+@pytest.mark.parametrize("dtype", FIXED_WIDTH_TYPES)
 def test_singled_out_operators_replay_on_every_type(device, dtype):
-    """One graph: CenterCropPad to 4 x 6, SpaceToDepth, GatherND, and an EyeLike joined to that."""
+    """One graph: CenterCropPad to 4 x 6, SpaceToDepth, Col2Im, GatherND, and an EyeLike joined to that."""
     nodes = [
         node("CenterCropPad", "x shape", "fitted", axes=[-2, 3]),
         node("SpaceToDepth", "fitted", "blocks", blocksize=2),
-        node("GatherND", "blocks indices", "rows"),
+        node("Reshape", "blocks flat", "columns"),
+        node("Col2Im", "columns image block", "folded"),
+        node("GatherND", "folded indices", "rows"),
         node("EyeLike", "rows", "eye", k=1),
         node("Concat", "rows eye", "y", axis=0),
     ]
     x, indices = counting(1, 2, 7, 3, dtype=dtype), ints([[0, 1, 0], [-1, -2, 1], [0, 4, -1]])
-    feeds = {"x": x, "shape": ints([4, 6]), "indices": indices}
-    with onnxgpu.Session(model_of(nodes, feeds, opset=22), device=device) as session:
+    feeds = {"x": x, "shape": ints([4, 6]), "image": ints([2, 3]), "indices": indices}
+    constants = {"flat": ints([1, 8, 6]), "block": ints([1, 1])}
+    with onnxgpu.Session(model_of(nodes, feeds, constants, opset=22), device=device) as session:
         binding = session.bind(feeds)
         captures, x = session.statistics.captures, x[:, ::-1].copy()
         binding.write({"x": x})
@@ -92,6 +96,11 @@ def test_singled_out_operators_replay_on_every_type(device, dtype):
         blocks = fitted.reshape(1, 2, 2, 2, 3, 2).transpose(0, 3, 5, 1, 2, 4).reshape(1, 8, 2, 3)
         assert_same(binding.read()[0], np.concatenate([blocks[tuple(indices.T)], np.eye(3, k=1).astype(dtype)]))
         assert (session.statistics.segments, session.statistics.captures) == (1, captures)
+
+
+def test_the_nearest_sample_of_strings(device):
+    x, grid = np.array([[["a", "b", "c"]]], object), np.float32([[[1], [-1], [5]]])
+    assert run(device, "GridSample", x, grid, mode="nearest", align_corners=1).tolist() == [[["c", "a", ""]]]
 
 
 @pytest.mark.parametrize("shape", [Fixed(ints([2, 7, 6])), np.array([8, 1, 3], np.int32)])

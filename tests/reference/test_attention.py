@@ -146,5 +146,6 @@ def test_rotary_embedding(draw):
 
 
 def test_an_option_without_a_reference_is_refused(draw):
-    with pytest.raises(ReferenceUnavailableError, match="do_rotary has no reference"):
-        run("Attention", [draw.normal(1, 2, 4), draw.normal(4, 12)], domain=MICROSOFT, num_heads=1, do_rotary=1)
+    inputs = [draw.normal(1, 32), draw.bytes(np.uint8, 1, 1, 16), draw.normal(1)]
+    with pytest.raises(ReferenceUnavailableError, match="weight_prepacked has no reference"):
+        run("MatMulNBits", inputs, domain=MICROSOFT, K=32, N=1, block_size=32, weight_prepacked=1)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from onnxgpu.errors import ReferenceUnavailableError
+from onnxgpu.validation.reference import evaluate_with_onnxruntime
 
-from .support import MICROSOFT, assert_agrees, i32, run, seeded
+from .support import MICROSOFT, assert_agrees, assert_close, i32, one_node, run, seeded
 
 
 @pytest.mark.parametrize(("opset", "spatial"), [(7, 0), (7, 1), (9, None), (13, None)])
@@ -13,9 +13,12 @@ def test_batch_normalization(draw, opset, spatial):
     assert_agrees("BatchNormalization", inputs, opset=opset, spatial=spatial, momentum=0.9, epsilon=0.01)
 
 
-def test_old_batch_normalization_in_training_mode_is_refused(draw):
-    with pytest.raises(ReferenceUnavailableError, match="output 1 has no reference"):
-        run("BatchNormalization", [draw.normal(2, 3), *draw.uniform(1, 2, 4, 3)], opset=9, outputs=5)
+def test_old_batch_normalization_trains_if_it_gives_statistics(draw):
+    inputs = [draw.normal(2, 3, 4), *draw.uniform(1, 2, 4, 3)]
+    old = run("BatchNormalization", inputs, opset=9, outputs=5, momentum=0.8)
+    new = one_node("BatchNormalization", inputs, opset=15, outputs=3, momentum=0.8, training_mode=1)
+    assert_close(old[:3], list(evaluate_with_onnxruntime(*new).outputs.values()))
+    assert_close(old[3:], [inputs[0].mean((0, 2)), inputs[0].var((0, 2))])
 
 
 @seeded(8)

@@ -7,16 +7,21 @@ from collections.abc import Sequence
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import products, scalar, views
 from onnxgpu.ir.build import generate
+from onnxgpu.ir.dtypes import FLOAT32
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.attention import heads
-from onnxgpu.ops.context import wants_output
+from onnxgpu.ops.attention.rotary import rotated
+from onnxgpu.ops.context import sizes, wants_output
+from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.microsoft.activations import plus_bias
-from onnxgpu.ops.microsoft.domain import INTEGER, microsoft_op, refuse
+from onnxgpu.ops.microsoft.domain import INTEGER, microsoft_op
 from onnxgpu.ops.normalization import softmax_over
 from onnxgpu.ops.signatures import FLOAT, require_broadcast, require_rank, require_shape
+
+ROTARY_BASE = 10000.0
 
 
 def _unpacked(x: Tensor, what: str, num_heads: int, count: int) -> list[Tensor]:
@@ -59,6 +64,45 @@ def _visible_keys(mask: Tensor, scores: Tensor) -> Tensor:
     return generate((batch, 1, 1, keys), is_visible)
 
 
+def _past_length(past: Tensor | None, stated: Tensor | None, count: Dim) -> Dim:
+    """A past that shares its buffer with the present is longer than what it holds."""
+    if past is None:
+        return 0
+    require_rank(past, "the past key", 4)
+    lengths = [past.shape[2]] if stated is None else sizes(stated)
+    if stated is not None and (len(lengths) != 1 or not 0 <= lengths[0] <= past.shape[2] - count):
+        raise ModelError(
+            f"a cache of {past.shape[2]} positions has no room for {count} after past_sequence_length {lengths}"
+        )
+    return lengths[0]
+
+
+def _along_beams(x: Tensor, ancestors: Tensor) -> Tensor:
+    """Each position of a beam's past lies in the cache of the beam that `ancestors` names."""
+    require_rank(ancestors, "cache_indirection", 3)
+    groups, beams, positions = ancestors.shape
+    if groups * beams != x.shape[0] or positions < x.shape[2]:
+        raise ModelError(f"cache_indirection of shape {list(ancestors.shape)} does not fit a past of {list(x.shape)}")
+
+    def element(b: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
+        return x[b - b % beams + table_row(ancestors[b // beams, b % beams, j], beams), h, j, d]
+
+    return generate(x.shape, element)
+
+
+def _with_shared_past(buffer: Tensor, new: Tensor, past: Dim, ancestors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """What attention reads, and the buffer with the new entries written in."""
+    require_shape(buffer, "the past key or value", *new.shape[:2], None, new.shape[3])
+    end = past + new.shape[2]
+    if end > buffer.shape[2]:
+        raise ModelError(f"a cache of shape {list(buffer.shape)} cannot hold {end} positions")
+    earlier, later = views.slice_axis(buffer, 2, 0, past), views.slice_axis(buffer, 2, end, buffer.shape[2] - end)
+    present = views.concat([earlier, new, later], 2)
+    if ancestors is None or new.shape[2] != 1:  # as in ONNX Runtime, beams part only after the prompt
+        return views.slice_axis(present, 2, 0, end), present
+    return views.concat([_along_beams(earlier, ancestors), new], 2), present
+
+
 @microsoft_op("MultiHeadAttention", *[FLOAT] * 4, INTEGER, *[FLOAT] * 3, INTEGER)
 def multi_head_attention(
     query: Tensor,
@@ -77,7 +121,6 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     q, k, v = _as_heads(query, key, value, num_heads)
     heads.require_heads_fit(q, k, v)
     require_shape(k, "the key, split into heads,", None, num_heads, None, None)
@@ -87,16 +130,36 @@ def multi_head_attention(
         q = _with_bias(q, bias, 0)
         if key is None or key.rank != 4:  # a key that comes as heads has its bias already
             k, v = _with_bias(k, bias, hidden), _with_bias(v, bias, 2 * hidden)
-    k, v = heads.with_past(past_key, past_value, k, v)
+    past = _past_length(past_key, past_sequence_length, k.shape[2])
+    if past_key is None or past_value is None or past_sequence_length is None:
+        present_key, present_value = k, v = heads.with_past(past_key, past_value, k, v)
+    else:
+        k, present_key = _with_shared_past(past_key, k, past, cache_indirection)
+        v, present_value = _with_shared_past(past_value, v, past, cache_indirection)
 
     scores = heads.biased(heads.scaled_scores(q, k, scale or None), attention_bias)
     if mask is not None:
         visible = _visible_keys(mask, scores)
         scores = elementwise(lambda score, seen: scalar.where(seen, score, score + mask_filter_value), scores, visible)
     if unidirectional:
-        past = 0 if past_key is None else past_key.shape[2]
         scores = heads.changed_scores(scores, lambda s, _b, _h, i, j: scalar.where(j <= i + past, s, s.dtype.lowest))
-    return heads.merge_heads(heads.weighted_values(softmax_over(scores, [3]), v)), k, v, views.narrow(scores, q.dtype)
+    y = heads.merge_heads(heads.weighted_values(softmax_over(scores, [3]), v))
+    return y, present_key, present_value, views.narrow(scores, q.dtype)
+
+
+def _with_rotation(x: Tensor, num_heads: int, past: Dim, width: int) -> Tensor:
+    """GPT-NeoX's rotary embedding, on a projection of shape [batch, position, head * feature]."""
+    split = heads.split_heads(x, "a projection", num_heads)
+    width = width or int(split.shape[3])
+
+    def table(function: str) -> Tensor:
+        def element(i: Expr, pair: Expr) -> Expr:
+            period = scalar.apply("pow", ROTARY_BASE, (2 * pair).cast(FLOAT32) / width)
+            return scalar.apply(function, (i + past).cast(FLOAT32) / period).narrow(x.dtype)
+
+        return generate((x.shape[1], max(width // 2, 0)), element)
+
+    return heads.merge_heads(rotated(split, table("cos"), table("sin"), lambda _, i: (i,), width, interleaved=0))
 
 
 @microsoft_op("Attention", *[FLOAT] * 3, INTEGER, FLOAT, FLOAT, INTEGER)
@@ -114,11 +177,13 @@ def attention(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
-    rotary_embedding_dim: int = 0,  # has no effect without do_rotary
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    if past_present_share_buffer and past is not None and past_sequence_length is None:
+        raise ModelError("past_present_share_buffer needs the input past_sequence_length")
+    past_sequence_length = past_sequence_length if past_present_share_buffer else None
     require_rank(x, "its input", 3)
     require_shape(weights, "the weights", x.shape[2], None)
     widths = list(qkv_hidden_sizes) or [int(weights.shape[1]) // 3] * 3
@@ -130,6 +195,9 @@ def attention(
     if past is not None:
         require_shape(past, "the past", 2, *[None] * 4)
         past_key, past_value = (views.reshape(views.slice_axis(past, 0, part, 1), past.shape[1:]) for part in range(2))
+    if do_rotary:
+        start = _past_length(past_key, past_sequence_length, x.shape[1])
+        q, k = (_with_rotation(part, num_heads, start, rotary_embedding_dim) for part in (q, k))
     y, k, v, _ = multi_head_attention(
         *(q, k, v, None, mask, attention_bias, past_key, past_value, past_sequence_length),
         num_heads=num_heads,

@@ -5,17 +5,22 @@ from __future__ import annotations
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import scalar, views
 from onnxgpu.ir.build import full, generate
-from onnxgpu.ir.dtypes import INDEX, INT64
+from onnxgpu.ir.dtypes import INT64
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.attention import heads
 from onnxgpu.ops.attention.rotary import rotated, rows_at
 from onnxgpu.ops.context import only_element, sizes
 from onnxgpu.ops.lookups import table_row
+from onnxgpu.ops.microsoft import caches
+from onnxgpu.ops.microsoft.caches import Coding, as_position
 from onnxgpu.ops.microsoft.domain import ANY_FLOAT, INTEGER, microsoft_op, refuse
 from onnxgpu.ops.normalization import rms_normalization, softmax_over
-from onnxgpu.ops.signatures import FLOAT, require_rank, require_shape
+from onnxgpu.ops.signatures import FLOAT, FLOATS, TypeVariable, require_choice, require_rank, require_shape
+
+_CACHE = TypeVariable("Cache", (*FLOATS, *caches.CODE_TYPES))
 
 
 @microsoft_op("RotaryEmbedding", FLOAT, INTEGER, FLOAT)
@@ -26,12 +31,11 @@ def rotary_embedding(
     sin: Tensor,
     *,
     interleaved: int = 0,
-    is_packed_batching: int = 0,
+    is_packed_batching: int = 0,  # only lets there be more tokens than the tables have rows
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
+    scale: float = 1.0,  # ONNX Runtime ignores it: the tables hold any scale
 ) -> Tensor:
-    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     require_rank(x, "its input", 3, 4)
     require_rank(cos, "the table of cosines", 2)
     split = x
@@ -55,23 +59,38 @@ def _as_heads(query: Tensor, key: Tensor | None, value: Tensor | None, q_heads: 
     return [heads.split_heads(*arguments) for arguments in named]
 
 
-def _appended(past: Tensor | None, new: Tensor, starts: Tensor, total: Dim) -> Tensor:
-    """Each sequence's valid past, then its new entries, then zeros."""
-    require_shape(past, "the past key or value", *new.shape[:2], None, new.shape[3])
-
-    def element(b: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
-        offset = j - _as_position(starts[b], total)
-        fresh = new.load((b, h, offset, d), scalar.within(offset, new.shape[2]))
-        if past is None:
-            return fresh
-        return scalar.where(offset < 0, past.load((b, h, j, d), (offset < 0) & (j < past.shape[2])), fresh)
-
-    return generate(views.resized(new.shape, 2, total if past is None else max(total, past.shape[2])), element)
+def _starts(lengths: Tensor, valid: Tensor | None, count: Dim, total: Dim) -> Tensor:
+    """Where each sequence's new tokens begin. A first prompt may be padded on the right, and so may `valid` chunks."""
+    if valid is not None:
+        require_shape(valid, "query_seqlens", *lengths.shape)
+        return generate(
+            lengths.shape, lambda b: table_row(lengths[b] - table_row(valid[b], count + 1).cast(INT64), total + 1)
+        )
+    is_first = count == total
+    return generate(lengths.shape, lambda b: ZERO if is_first else table_row(lengths[b] - count, total))
 
 
-def _as_position(x: Expr, total: Dim) -> Expr:
-    """Restores the range of a position that has been through memory, so that indices stay narrow."""
-    return scalar.clamp(x, 0, total).cast(INDEX)
+def _positions(ids: Tensor | None, starts: Tensor, lengths: Tensor | None, count: Dim, is_first: bool) -> Tensor:
+    """Of a first prompt's ids only the first counts. With `lengths`, padding takes no position beyond the tables."""
+    if ids is not None:
+        require_rank(ids, "the position ids", 2)
+        return generate((count,), lambda i: ids[0, 0].cast(INT64) + i.cast(INT64)) if is_first else ids
+
+    def position(b: Expr, i: Expr) -> Expr:
+        own = starts[b] + i.cast(INT64)
+        return own if lengths is None else scalar.minimum(own, lengths[b] - 1)
+
+    return generate((*starts.shape, count), position)
+
+
+def _bias_for_keys(bias: Tensor, first_keys: Tensor | None, keys: Dim, total: Dim) -> Tensor:
+    """Its columns are positions in the whole sequence, also where a windowed cache begins at `first_keys`."""
+    require_rank(bias, "the attention bias", 4)
+    if first_keys is None:
+        return views.slice_axis(bias, 3, 0, min(keys, bias.shape[3]))
+    require_shape(bias, "the attention bias", None, None, None, total)
+    by_row = views.move_axis(views.broadcast_to(bias, (*first_keys.shape, *bias.shape[1:])), 3, 2)
+    return views.move_axis(caches.shifted(by_row, first_keys, keys), 2, 3)
 
 
 def _softmax_with_sink(scores: Tensor, sink: Tensor) -> Tensor:
@@ -82,7 +101,23 @@ def _softmax_with_sink(scores: Tensor, sink: Tensor) -> Tensor:
 
 @microsoft_op(
     "GroupQueryAttention",
-    *(*[FLOAT] * 5, INTEGER, INTEGER, FLOAT, FLOAT, INTEGER, FLOAT, FLOAT, ANY_FLOAT, ANY_FLOAT, FLOAT, FLOAT, INTEGER),
+    *(
+        *[FLOAT] * 3,
+        _CACHE,
+        _CACHE,
+        INTEGER,
+        INTEGER,
+        FLOAT,
+        FLOAT,
+        INTEGER,
+        FLOAT,
+        FLOAT,
+        ANY_FLOAT,
+        ANY_FLOAT,
+        FLOAT,
+        FLOAT,
+        INTEGER,
+    ),
 )
 def group_query_attention(
     query: Tensor,
@@ -107,8 +142,11 @@ def group_query_attention(
     num_heads: int,
     causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
     k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 8,
     local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
@@ -117,49 +155,74 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
-) -> tuple[Tensor, Tensor, Tensor]:
-    refuse(k_scale=k_scale, v_scale=v_scale, k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
-    refuse(query_seqlens=query_seqlens, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+) -> tuple[Tensor, ...]:
+    require_choice("qk_output", qk_output, 0, 1, 2)
+    refuse(qk_output_with_sliding_window_cache=qk_output and sliding_window_cache)
     q, k, v = _as_heads(query, key, value, num_heads, kv_num_heads)
     heads.require_heads_fit(q, k, v)
     batch, _, count, _ = q.shape
-    require_shape(k, "the key, split into heads,", None, None, count, None)
+    is_borrowed = past_key is not None and count > 0 and k.shape[2] == 0  # the cache is another layer's, and complete
+    require_shape(k, "the key, split into heads,", None, None, 0 if is_borrowed else count, None)
     require_shape(head_sink, "head_sink", num_heads)
-    totals = sizes(total_length)
-    if len(totals) != 1 or totals[0] < count:
-        raise ModelError(f"total_sequence_length must be one number of at least {count}, not {totals}")
+    totals, least = sizes(total_length), 1 if sliding_window_cache and query_seqlens else count
+    if len(totals) != 1 or totals[0] < least:
+        raise ModelError(f"total_sequence_length must be one number of at least {least}, not {totals}")
     total, last_positions = totals[0], views.reshape(last_positions, (batch,))
-
-    # A first prompt may be padded on the right; later tokens follow each sequence's own past.
-    is_first = count == total
     lengths = generate((batch,), lambda b: table_row(last_positions[b], total) + 1)
-    starts = generate((batch,), lambda b: ZERO if is_first else table_row(lengths[b] - count, total))
+    starts = _starts(lengths, query_seqlens, count, total)
 
     if q_norm is not None and k_norm is not None:
-        q, k = (rms_normalization(x, weight, epsilon=qk_norm_epsilon)[0] for x, weight in ((q, q_norm), (k, k_norm)))
+        q = rms_normalization(q, q_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)[0]
+        k = rms_normalization(k, k_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs the tables of cosines and sines")
-        row = rows_at(position_ids or generate((batch, count), lambda b, i: starts[b] + i.cast(INT64)), q, cos)
+        is_first = query_seqlens is None and count == total
+        row = rows_at(_positions(position_ids, starts, query_seqlens and lengths, count, is_first), q, cos)
         q, k = (rotated(x, cos, sin, row, 2 * cos.shape[1], rotary_interleaved) for x in (q, k))
-    present_key, present_value = _appended(past_key, k, starts, total), _appended(past_value, v, starts, total)
 
-    k, v = (views.slice_axis(x, 2, 0, total) for x in (present_key, present_value))
+    # A windowed cache is staged with all its new entries, and positions then count from its first.
+    keys, capacity = total, total if past_key is None else max(total, past_key.shape[2])
+    first_keys = dropped = None
+    if sliding_window_cache:
+        room = 0 if past_key is None else int(past_key.shape[2])
+        if not 0 < local_window_size <= room:
+            raise ModelError(f"a windowed cache of {room} positions cannot hold a window of {local_window_size}")
+        first_keys, first_kept = (caches.evicted(x, total, room, local_window_size) for x in (starts, lengths))
+        starts, lengths, dropped = (elementwise(Expr.__sub__, x, first_keys) for x in (starts, lengths, first_kept))
+        keys = capacity = room + count
+    ends = lengths if query_seqlens or sliding_window_cache else None
+
+    def cached(past: Tensor | None, new: Tensor, steps: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
+        """What attention reads, and the present cache."""
+        coding = Coding.of(new, past, steps, kind, kv_cache_bit_width)
+        whole = caches.appended(past, coding.encoded(new), lengths if is_borrowed else starts, ends, capacity)
+        present = whole if dropped is None else caches.shifted(whole, dropped, capacity - count)
+        return coding.decoded(views.slice_axis(whole, 2, 0, keys), q.dtype), present
+
+    k, present_key = cached(past_key, k, k_scale, k_quant_type)
+    v, present_value = cached(past_value, v, v_scale, v_quant_type)
     scores = heads.soft_capped(heads.scaled_scores(q, k, scale or None), softcap)
-    if attention_bias is not None:
-        require_rank(attention_bias, "the attention bias", 4)
-        attention_bias = views.slice_axis(attention_bias, 3, 0, min(total, attention_bias.shape[3]))
-        scores = heads.biased(scores, attention_bias)
+    scores = heads.biased(scores, attention_bias and _bias_for_keys(attention_bias, first_keys, keys, total))
 
-    def masked(score: Expr, b: Expr, _head: Expr, i: Expr, j: Expr) -> Expr:
-        age, visible = _as_position(starts[b], total) + i - j, j < _as_position(lengths[b], total)
-        if causal:
-            visible &= age >= 0
-        if local_window_size >= 0:
-            visible &= age < local_window_size
-        return scalar.where(visible, score, score.dtype.lowest)
+    def where_visible(otherwise: float) -> Tensor:
+        def change(score: Expr, b: Expr, _head: Expr, i: Expr, j: Expr) -> Expr:
+            age, visible = as_position(starts[b], keys) + i - j, j < as_position(lengths[b], keys)
+            if causal:
+                visible &= age >= 0
+            if local_window_size >= 0:
+                visible &= age < local_window_size
+            return scalar.where(visible, score, otherwise)
 
-    scores = heads.changed_scores(scores, masked)
+        return heads.changed_scores(scores, change)
+
+    masked = where_visible(scores.dtype.lowest)
     sink = head_sink or (full((num_heads,), 0, q.dtype) if smooth_softmax == 1 else None)
-    weights = softmax_over(scores, [3]) if sink is None else _softmax_with_sink(scores, sink)
-    return heads.merge_heads(heads.weighted_values(weights, v)), present_key, present_value
+    weights = softmax_over(masked, [3]) if sink is None else _softmax_with_sink(masked, sink)
+    attended = y = heads.weighted_values(weights, v)
+    if query_seqlens is not None:
+        y = generate(
+            y.shape, lambda b, h, i, d: scalar.where(i.cast(INT64) < lengths[b] - starts[b], attended[b, h, i, d], 0)
+        )
+    shown = [views.narrow(where_visible(0) if qk_output == 1 else weights, q.dtype)] if qk_output else []
+    return heads.merge_heads(y), present_key, present_value, *shown

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import products, views
-from onnxgpu.ir.build import generate, reduce, stored
+from onnxgpu.ir.build import full, generate, reduce, stored
 from onnxgpu.ir.dtypes import FLOAT32, INT8, UINT8
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import ceil_div, product
@@ -18,6 +18,7 @@ from onnxgpu.ops.linear_algebra import gemm
 from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.microsoft.activations import activated, plus_bias
 from onnxgpu.ops.microsoft.domain import INTEGER, microsoft_op, refuse
+from onnxgpu.ops.microsoft.embeddings import field
 from onnxgpu.ops.quantization.linear import dynamic_quantize_linear
 from onnxgpu.ops.quantization.products import MatrixProduct
 from onnxgpu.ops.signatures import FLOAT, FLOATS, TypeVariable, require_choice, require_shape
@@ -130,18 +131,12 @@ def _rows_of(x: Tensor, what: str, rows: int, length: int) -> Tensor:
     return views.reshape(x, (rows, length))
 
 
-def _field(rows: Tensor, row: Expr, position: Expr, bits: int) -> Expr:
-    """Fields fill each byte from its lowest bit."""
-    per_byte = 8 // bits
-    return (rows[row, position // per_byte] >> (position % per_byte * bits).cast(UINT8)) & (1 << bits) - 1
-
-
 def _product_by_bytes(a: Tensor, columns: int, weight: Callable[[Expr, Expr], Expr], per_byte: int) -> Tensor:
     """Each term takes all the fields of one byte, so that the reduction reads the packed rows in whole vectors."""
     depth = a.shape[-1]
 
     def term(at: Index, byte: Index) -> Expr:
-        positions = (byte[0] * per_byte + field for field in range(per_byte))
+        positions = (byte[0] * per_byte + place for place in range(per_byte))
         terms = [masked(a[(*at[:-1], k)].widen() * weight(at[-1], k).widen(), k < depth) for k in positions]
         return sum(terms[1:], terms[0])
 
@@ -177,6 +172,10 @@ def matmul_n_bits(
     require_choice("bits", bits, 2, 4, 8)
     if min(K, N, block_size) < 1 or block_size * bits % 8:
         raise ModelError("K, N and block_size must be positive, and a block must fill whole bytes")
+    if a.rank == 0 or a.shape[-1] != K:
+        raise ModelError(f"its input of shape {list(a.shape)} does not have rows of K = {K} values")
+    if packed.rank == 3 and packed.is_empty:  # an adapter that is switched off
+        return plus_bias(full((*a.shape[:-1], N), 0, a.dtype), bias)
     blocks = int(ceil_div(K, block_size))
     packed = _rows_of(packed, "the weights", N, blocks * block_size * bits // 8)
     scales = _rows_of(scales, "the scales", N, blocks)
@@ -186,16 +185,13 @@ def matmul_n_bits(
     if block_of_row is not None and (block_of_row.rank != 1 or block_of_row.shape[0] < K):
         raise ModelError(f"g_idx must be a vector of at least {K} values, not of shape {list(block_of_row.shape)}")
 
-    if a.rank == 0 or a.shape[-1] != K:
-        raise ModelError(f"its input of shape {list(a.shape)} does not have rows of K = {K} values")
-
     def weight(n: Expr, k: Expr) -> Expr:
         block = k // block_size if block_of_row is None else table_row(block_of_row.load((k,), k < K), blocks)
         zero: Expr | int = 1 << bits - 1
         if zero_points is not None:
-            stored = _field(zero_points, n, block, bits) if zero_points.dtype is UINT8 else zero_points[n, block]
+            stored = field(zero_points, (n, block), bits) if zero_points.dtype is UINT8 else zero_points[n, block]
             zero = stored.cast(FLOAT32)
-        return ((_field(packed, n, k, bits).cast(FLOAT32) - zero) * scales[n, block].cast(FLOAT32)).narrow(a.dtype)
+        return ((field(packed, (n, k), bits).cast(FLOAT32) - zero) * scales[n, block].cast(FLOAT32)).narrow(a.dtype)
 
     if product(a.shape[:-1]) <= FEW_ROWS:
         return plus_bias(_product_by_bytes(a, N, weight, 8 // bits), bias)

@@ -14,6 +14,9 @@ from onnxgpu.validation.reference.evaluation import Value
 from onnxgpu.validation.reference.registry import OVERRIDES, overrides_used
 from onnxgpu.validation.reference.user_operators import run_user_operator
 
+# NumPy fills an array of strings with the number 0, where the standard has the empty string.
+_FILLING = frozenset({"CenterCropPad", "GridSample", "Pad", "Trilu"})
+
 OperatorRunner = Callable[[onnx.NodeProto, str, Mapping[str, int], Sequence[Value]], list[Value]]
 
 
@@ -34,6 +37,8 @@ def run_operator(node: onnx.NodeProto, domain: str, opsets: Mapping[str, int], i
     evaluator = ReferenceEvaluator(graph, opsets=dict(opsets), new_ops=_new_ops(node, domain, opsets, inputs))
     names = [name for name in node.output if name]
     results = dict(zip(names, evaluator.run(names, feeds), strict=True))
+    if node.op_type in _FILLING and np.asarray(results[names[0]]).dtype == object:
+        results[names[0]] = np.where(results[names[0]] == 0, "", results[names[0]])
     finish = precision.as_wide_result if wide else precision.as_onnx_value
     return [finish(results.get(name), types.get(i)) for i, name in enumerate(node.output)]
 

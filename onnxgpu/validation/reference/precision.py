@@ -22,6 +22,8 @@ _COPYING = frozenset({"Concat", "Expand", "Gather", "Identity", "Reshape", "Slic
 # Operators of ONNX Runtime have no schema in onnx. For these: output position -> the input whose type it has.
 _CONTRIB_TYPE_SOURCES = {
     "EmbedLayerNormalization": {0: 2, 2: 2},
+    "GatherBlockQuantized": {0: 2},
+    "GroupQueryAttention": {0: 0, 1: 3, 2: 4, 3: 0},
     "MatMulIntegerToFloat": {0: 2},
     "SimplifiedLayerNormalization": {0: 1},
     "SkipLayerNormalization": {0: 0, 3: 0},
@@ -46,6 +48,8 @@ def output_types(node: onnx.NodeProto, domain: str, opset: int, inputs: Sequence
     dtypes = {i: value.dtype for i, value in enumerate(inputs) if isinstance(value, np.ndarray | Unrounded)}
     if node.op_type == "LinearAttention":
         dtypes.setdefault(3, dtypes[0])  # without a past state, the states have the query's type
+    if node.op_type == "GroupQueryAttention" and 12 not in dtypes:  # without scales, the caches have the query's type
+        dtypes |= dict.fromkeys((3, 4), dtypes[0])
     sources = _type_sources(domain, node.op_type, opset, len(node.output))
     return {output: dtypes[i] for output, i in sources.items() if i in dtypes and dtypes[i].kind not in "OUS"}
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from onnxgpu.validation.reference.evaluation import Array
+from onnxgpu.validation.reference.overrides.caches import Steps, cached
 from onnxgpu.validation.reference.overrides.normalization import rms_normalization
 from onnxgpu.validation.reference.overrides.windows import Ints
 from onnxgpu.validation.reference.registry import microsoft, refuse
@@ -50,12 +51,11 @@ def rotary_embedding(
     sin: Array,
     *,
     interleaved: int = 0,
-    is_packed_batching: int = 0,
+    is_packed_batching: int = 0,  # only lets there be more tokens than the tables have rows
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
+    scale: float = 1.0,  # ONNX Runtime ignores it
 ) -> Array:
-    refuse(is_packed_batching=bool(is_packed_batching), scale=bool(scale != 1))
     heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.ndim < 2:
         positions = positions.item() + np.arange(heads.shape[2])[None]
@@ -70,6 +70,8 @@ def _visible_keys(mask: Array, batch: int, keys: int) -> Array:
         return mask[:, None, None] > 0
     if mask.ndim == 3:
         return mask[:, None] > 0
+    if mask.shape == (3 * batch + 2,):  # the ends, and then offsets that only packed kernels need
+        mask = mask[:batch]
     if mask.shape not in ((batch,), (2 * batch,)):
         raise NotImplementedError(f"a mask of shape {mask.shape} has no reference")
     ends, *starts = mask.reshape(-1, batch, 1, 1, 1)
@@ -94,7 +96,6 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Array, Array, Array, Array]:
-    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     already_projected = k is not None and k.ndim == 4
     if k is None:
         q, k, v = q.transpose(3, 0, 2, 1, 4)
@@ -106,9 +107,19 @@ def multi_head_attention(
         hidden = num_heads * q.shape[3]
         q_bias, k_bias, v_bias = (part.reshape(num_heads, 1, -1) for part in np.split(bias, [hidden, 2 * hidden]))
         q, k, v = (q + q_bias, k, v) if already_projected else (q + q_bias, k + k_bias, v + v_bias)
-    past = 0
+    past, present = 0, [k, v]
     if past_k is not None and past_v is not None:
-        past, k, v = past_k.shape[2], np.concatenate([past_k, k], axis=2), np.concatenate([past_v, v], axis=2)
+        past = past_k.shape[2] if past_sequence_length is None else past_sequence_length.item()
+        end, pairs = past + k.shape[2], ((past_k, k), (past_v, v))
+        if past_sequence_length is not None and not 0 <= past <= end <= past_k.shape[2]:
+            raise ValueError("past_sequence_length does not fit the cache")
+        present = [np.concatenate([old[:, :, :past], new, old[:, :, end:]], axis=2) for old, new in pairs]
+        k, v = (x[:, :, :end].copy() for x in present)
+        if past_sequence_length is not None and cache_indirection is not None and q.shape[2] == 1:
+            for group, beam, j in np.ndindex(*cache_indirection.shape[:2], past):
+                beams = range(len(q))[group * cache_indirection.shape[1] :][: cache_indirection.shape[1]]
+                source = beams[cache_indirection[group, beam, j]]
+                k[beams[beam], :, j], v[beams[beam], :, j] = past_k[source, :, j], past_v[source, :, j]
 
     scores = _scores(q, k, scale)
     if attention_bias is not None:
@@ -117,7 +128,7 @@ def multi_head_attention(
         scores = np.where(_visible_keys(mask, len(q), k.shape[2]), scores, scores + mask_filter_value)
     if unidirectional:
         scores = np.where(np.tri(q.shape[2], k.shape[2], past, dtype=bool), scores, np.finfo(scores.dtype).min)
-    return _merge_heads(_softmax(scores) @ v), k, v, scores
+    return _merge_heads(_softmax(scores) @ v), present[0], present[1], scores
 
 
 @microsoft("Attention")
@@ -136,14 +147,24 @@ def attention(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
-    rotary_embedding_dim: int = 0,  # has no effect without do_rotary
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Array, ...]:
-    refuse(do_rotary=bool(do_rotary), past_present_share_buffer=bool(past_present_share_buffer))
+    past_sequence_length = past_sequence_length if past_present_share_buffer else None
     projected = x @ weights if bias is None else x @ weights + bias
     q, k, v = np.split(projected, np.cumsum(qkv_hidden_sizes[:2]) if qkv_hidden_sizes else 3, axis=2)
     past_k, past_v = (None, None) if past is None else past
+    if do_rotary:
+        start = 0 if past is None else past.shape[3] if past_sequence_length is None else past_sequence_length.item()
+        width = rotary_embedding_dim or q.shape[2] // num_heads
+        angles = np.outer(np.arange(start + x.shape[1]), 10000.0 ** -(np.arange(0, width, 2) / width))
+        q, k = (
+            rotary_embedding(
+                part, np.array([start]), np.cos(angles), np.sin(angles), num_heads=num_heads, rotary_embedding_dim=width
+            )
+            for part in (q, k)
+        )
     y, k, v, _ = multi_head_attention(
         *(q, k, v, None, mask, attention_bias, past_k, past_v, past_sequence_length),
         num_heads=num_heads,
@@ -178,8 +199,11 @@ def group_query_attention(
     kv_num_heads: int,
     causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
     k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 8,
     local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
@@ -188,32 +212,38 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
-) -> tuple[Array, Array, Array]:
-    refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens, qk_output=bool(qk_output))
-    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
-    refuse(sliding_window_cache=bool(sliding_window_cache))
+) -> tuple[Array, ...]:
+    refuse(qk_output_with_sliding_window_cache=bool(qk_output and sliding_window_cache))
     if k is None or v is None:
         packed = _split_heads(q, num_heads + 2 * kv_num_heads)
         q, k, v = np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
     else:
         q, k, v = _split_heads(q, num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
-    refuse(key_length_unlike_the_query=k.shape[2] != q.shape[2])
+    refuse(key_length_unlike_the_query=k.shape[2] not in (0, q.shape[2]))
     if q_norm is not None and k_norm is not None:
-        q = rms_normalization(q, q_norm, epsilon=qk_norm_epsilon)[0]
-        k = rms_normalization(k, k_norm, epsilon=qk_norm_epsilon)[0]
+        q = rms_normalization(q, q_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)[0]
+        k = rms_normalization(k, k_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
 
     new, total = q.shape[2], total_length.item()
     lengths = last_positions.reshape(-1, 1) + 1
     # A first prompt may be padded on the right; later tokens follow each row's own past.
-    positions = np.arange(new) + (np.zeros_like(lengths) if new == total else lengths - new)
-    if (positions < 0).any() or (lengths > total).any():
+    is_first = new == total and query_seqlens is None
+    starts = lengths - (lengths if is_first else new if query_seqlens is None else query_seqlens.reshape(-1, 1))
+    positions = starts + np.arange(new)
+    if (starts < 0).any() or (lengths > total).any():
         raise ValueError("seqlens_k does not fit the query's length and total_sequence_length")
     if do_rotary and cos is not None and sin is not None:
-        turns = positions if position_ids is None else position_ids
-        q, k = (_rotate(x, turns, cos, sin, rotary_interleaved) for x in (q, k))
-    present_k, present_v = _appended(past_k, k, positions, total), _appended(past_v, v, positions, total)
+        turns = positions if query_seqlens is None else np.minimum(positions, lengths - 1)
+        if position_ids is not None:
+            turns = position_ids.flat[0] + np.arange(new)[None] if is_first else position_ids
+        q, k = (_rotate(x, turns, cos, sin, rotary_interleaved) if x.size else x for x in (q, k))
 
-    k, v = (np.repeat(x[:, :, :total], num_heads // kv_num_heads, axis=1) for x in (present_k, present_v))
+    window = local_window_size if sliding_window_cache else None
+    ends = lengths if query_seqlens is not None or window else starts + new
+    steps = Steps(starts if k.shape[2] else lengths, ends if k.shape[2] else lengths, total, window)
+    k, present_k = cached(past_k, k, steps, None if k_quant_type == "NONE" else k_scale, kv_cache_bit_width)
+    v, present_v = cached(past_v, v, steps, None if v_quant_type == "NONE" else v_scale, kv_cache_bit_width)
+    k, v = (np.repeat(x, num_heads // kv_num_heads, axis=1) for x in (k, v))
     scores = _scores(q, k, scale)
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
@@ -225,15 +255,12 @@ def group_query_attention(
         visible &= age < local_window_size
     sink = (0.0 if smooth_softmax == 1 else -np.inf) if head_sink is None else head_sink[:, None, None]
     weights = _softmax(np.where(visible, scores, np.finfo(scores.dtype).min), sink)
-    return _merge_heads(weights @ v), present_k, present_v
-
-
-def _appended(past: Array | None, new: Array, positions: Array, total: int) -> Array:
-    """Each row's valid past, then its new entries, then zeros."""
-    capacity = total if past is None else max(total, past.shape[2])
-    cache = np.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)
-    for row, start in enumerate(positions[:, 0]):
-        if past is not None:
-            cache[row, :, :start] = past[row, :, :start]
-        cache[row, :, start : start + new.shape[2]] = new[row]
-    return cache
+    y = _merge_heads(weights @ v)
+    if query_seqlens is not None:
+        y[positions >= lengths] = 0
+    return (
+        y,
+        present_k,
+        present_v,
+        *([np.where(visible, scores, 0) if qk_output == 1 else weights] if qk_output else []),
+    )

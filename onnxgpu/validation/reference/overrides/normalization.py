@@ -19,14 +19,25 @@ def batch_normalization(
     mean: Array,
     variance: Array,
     *,
+    output_count: int,
     epsilon: float = 1e-5,
+    momentum: float = 0.9,
     spatial: int = 1,
     **_: int,
-) -> Array:
-    """Inference only, so momentum and is_test do not matter. A training node asks for more outputs and is refused."""
+) -> tuple[Array, ...]:
+    """A node that asks for statistics is training. It gives the running ones, and then the batch's own."""
+    statistics: tuple[Array, ...] = ()
+    if output_count > 1:
+        axes = (0, *range(2, x.ndim)) if spatial else (0,)
+        own = x.mean(axes, np.float64).reshape(mean.shape), x.var(axes, np.float64).reshape(mean.shape)
+        statistics = (
+            *(old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)),
+            *own,
+        )
+        mean, variance = own
     if spatial:
         scale, bias, mean, variance = (per_channel(values, x.ndim) for values in (scale, bias, mean, variance))
-    return np.asarray((x - mean) * (scale / np.sqrt(variance + epsilon)) + bias, x.dtype)
+    return np.asarray((x - mean) * (scale / np.sqrt(variance + epsilon)) + bias, x.dtype), *statistics
 
 
 def _normalize(

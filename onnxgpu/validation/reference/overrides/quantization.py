@@ -172,6 +172,8 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Array:
     refuse(weight_prepacked=bool(weight_prepacked), bits_that_straddle_bytes=8 % bits != 0)
+    if not packed.size:
+        return np.zeros((*a.shape[:-1], N), a.dtype) + (0 if bias is None else bias)
     blocks = np.arange(K) // block_size if block_of_row is None else block_of_row[:K]
     weights = _unpacked(packed.reshape(N, -1), bits)[:, :K].astype(np.float32)
     if zero_points is None:
@@ -181,6 +183,33 @@ def matmul_n_bits(
         weights -= (_unpacked(rows, bits) if rows.dtype == np.uint8 else rows).take(blocks, axis=1)
     y = a @ (weights * scales.reshape(N, -1).take(blocks, axis=1)).T
     return np.asarray(y if bias is None else y + bias)
+
+
+@microsoft("GatherBlockQuantized")
+def gather_block_quantized(
+    table: Array,
+    indices: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    def numbers(codes: Array) -> Array:
+        if codes.dtype == np.uint8:
+            codes = _unpacked(codes.reshape(-1, codes.shape[-1]), bits).reshape(*codes.shape[:-1], -1)
+        return codes.astype(np.float32)
+
+    values = numbers(table)
+    length = values.shape[quantize_axis]
+    blocks = np.arange(length) // (block_size or length)
+    if zero_points is not None:
+        values -= numbers(zero_points).take(blocks, quantize_axis)[..., : values.shape[-1]]
+    elif table.dtype == np.uint8:
+        values -= 1 << (bits - 1)
+    return np.asarray((values * scales.take(blocks, quantize_axis)).take(indices, gather_axis))
 
 
 def _unpacked(rows: Array, bits: int) -> Array:
