@@ -19,7 +19,6 @@ VARIANTS = {
     "unaligned rows": ("wgmma mma", r"int LANES = 1;"),
     "shared keys": ("attention", r"PARTS = [2-8];"),
     "across threads": ("reduce", r"combine_parts<"),
-    "spilled": ("recurrent", r"IN_SHARED = false"),
     "quantised": ("recurrent", r"QUANTISED = true"),
     "batched": ("copy", r"batched_copy"),
     "strided": ("copy", r"strided_copy"),

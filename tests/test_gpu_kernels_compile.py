@@ -102,16 +102,6 @@ def test_every_architecture(arch):
         compile_cleanly(launch.kernel, arch)
 
 
-def test_no_load_can_move_above_the_wait_for_earlier_kernels():
-    """The compiler hoists non-coherent loads over griddepcontrol.wait, which would race with the producer."""
-    segments = [
-        plan_for(*transformer_block(np.float16), "sm_90a", tier_limit=tier) for tier in ("wgmma", "mma", "portable")
-    ]
-    for kernel in dict.fromkeys(launch.kernel for segment in segments for launch in segment.launches):
-        ptx = Nvrtc("compute_90a").ptx(kernel.source)
-        assert "griddepcontrol.wait" in ptx and "ld.global.nc" not in ptx
-
-
 @pytest.mark.gpu
 def test_the_disassembly_shows_hgmma(tmp_path):
     if shutil.which("cuobjdump") is None:

@@ -1,10 +1,12 @@
 """Launches overlap and buffers are reused, so a race would show as a replay that differs."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxgpu
-from tests.graphs import check_session, random
+from models.replays import differing_replays
+from tests.graphs import check_session, model_of, node, random
 from tests.test_fusion import residual_network
 from tests.test_products import linear
 
@@ -32,3 +34,11 @@ def test_tuning_is_right_and_is_remembered(device, monkeypatch, tmp_path):
             compiled.append(session.statistics.compiled_kernels)
     np.testing.assert_array_equal(*outputs)
     assert compiled[0] > 4 and compiled[1] == 0
+
+
+def test_the_replay_script_counts_answers_that_differ(device, monkeypatch, tmp_path):
+    feeds = [{"x": random(4, 8, seed=seed)} for seed in range(2)]
+    onnx.save(model_of([node("Softmax", "x", "y")], feeds[0]), tmp_path / "model.onnx")
+    assert differing_replays(tmp_path / "model.onnx", feeds, 8, device) == 0
+    monkeypatch.setattr(onnxgpu.Binding, "write", lambda *_: None)  # so every other answer is stale
+    assert differing_replays(tmp_path / "model.onnx", feeds, 8, device) == 4

@@ -48,9 +48,13 @@ class Layouts:
                 assert group.anchor is not None
                 for operand, load in enumerate(group.anchor.expressions[: len(product.operands)]):
                     self._note_operand(product, operand, load)
-            follows_product = isinstance(product, Product) or not self._halved.isdisjoint(group.inputs)
+            # Integers, such as the sums of a product of bytes, may be far too large for float16.
+            is_float_product = isinstance(product, Product) and product.element.is_float
+            follows_product = is_float_product or not self._halved.isdisjoint(group.inputs)
             if options.precision == "fp16" and follows_product and not group.is_constant:
-                self._halved.update(x for x in group.members if not isinstance(x.primitive, Reduce))
+                self._halved.update(
+                    x for x in group.members if x.dtype.is_float and not isinstance(x.primitive, Reduce)
+                )
 
     def _note_operand(self, product: Product, operand: int, load: Expr) -> None:
         if load.op != "load":

@@ -12,6 +12,7 @@ from onnxgpu.validation.reference import evaluate
 from tests.fuzz.samples import OPSET, names_read
 from tests.graphs import model_of
 
+TILE_TERMS = 20_000
 MOST_RANK = 5
 LARGEST_VALUE = 200
 FREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 11, 16, 35)
@@ -122,6 +123,8 @@ class Builder:
         names = [self._name("v") for _ in range(outputs)]
         node = helper.make_node(op_type, inputs, names, f"{op_type}_{names[0]}", **attributes)
         results = [self._evaluate(node, values) for values in self.runs]
+        if op_type == "MatMul" and len(self.shape(inputs[1])) > 2:  # each matrix of a batch takes a whole tile
+            require(all(np.prod(x[names[0]].shape[:-2]) * TILE_TERMS <= self.most_terms for x in results))
         require(not is_pooled or all(_is_moderate(array) for arrays in results for array in arrays.values()))
         require(len({tuple(array.ndim for array in arrays.values()) for arrays in results}) == 1)
         for values, arrays in zip(self.runs, results, strict=True):

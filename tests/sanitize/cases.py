@@ -1,0 +1,173 @@
+"""Small models that between them launch every kernel family and its variants, in groups of one process each."""
+
+import contextlib
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+
+from onnxgpu.codegen import attention, wgmma_tiles
+from onnxgpu.codegen.wgmma_tiles import Tile
+from tests.graphs import model_of, node, random
+from tests.test_attention import heads, masked_attention
+from tests.test_products import convolution, linear
+from tests.test_quantized_products import codes, qdq
+
+HALF = np.float16
+FREE_IMAGES = {"x": ["n", 32, "h", "w"]}
+
+
+@dataclass(frozen=True)
+class Case:
+    kinds: str  # that it must launch, as tests/launched.py names them, with commas between
+    model: object
+    feeds: dict
+    options: dict = field(default_factory=dict)
+    tile: object = None
+    is_fed_views: bool = False  # its inputs are strided arrays on the device
+
+    def with_its_tile(self):
+        if self.tile is None:
+            return contextlib.nullcontext()
+        owner, name = (wgmma_tiles, "ranked") if isinstance(self.tile, Tile) else (attention._Emitter, "tiles")
+        return mock.patch.object(owner, name, lambda *_: [self.tile])
+
+
+def _one(op_type, *operands, outputs="y", opset=21, **attributes):
+    """Arrays are inputs, and lists are constants of int64."""
+    named = {f"x{i}": x for i, x in enumerate(operands)}
+    feeds = {name: x for name, x in named.items() if isinstance(x, np.ndarray)}
+    constants = {name: np.array(x) for name, x in named.items() if name not in feeds and x is not None}
+    inputs = " ".join("-" if x is None else name for name, x in named.items())
+    return model_of([node(op_type, inputs, outputs, **attributes)], feeds, constants, outputs, opset), feeds
+
+
+def _attention(*sizes, dtype=HALF, free=None):
+    feeds = heads(*sizes, dtype) | {"mask": random(sizes[0], 1, 1, sizes[3], dtype=dtype)}
+    return masked_attention(feeds, free=free), feeds
+
+
+def _products(tier):
+    options = {"tier": tier}
+    unaligned = "portable" if tier == "portable" else f"{tier} (unaligned rows)"
+    free = convolution((2, 32, 7, 5), 32, (3, 3), HALF, free=FREE_IMAGES, pads=[1] * 4)
+    return [
+        Case(tier, *linear(77, 203, 72, HALF), options),
+        Case(unaligned, *linear(70, 72, 131, np.float32), options),
+        Case(f"{tier} (free sizes)", *free, options | {"dynamic": ["x"]}),
+        Case(tier, *_one("MatMul", random(2, 33, 21, dtype=HALF), random(2, 21, 19, dtype=HALF)), options),
+    ]
+
+
+def _wgmma_variants():
+    inputs = _one("MatMul", random(2, 70, 40, dtype=HALF), random(2, 40, 136, dtype=HALF))
+    uneven = convolution((2, 40, 9, 7), 40, (3, 2), np.float32, strides=[2, 1], pads=[1, 0, 2, 1])
+    return [
+        Case("wgmma (transposed)", *inputs, tile=Tile(2, 1, 64, resident=2)),
+        Case("wgmma (im2col), wgmma (tf32)", *uneven, tile=Tile(1, 1, 64, resident=2)),
+        Case("wgmma (im2col)", *convolution((1, 3, 21, 19), 24, (7, 7), HALF, strides=[2, 2], pads=[3] * 4)),
+    ]
+
+
+def _wgmma_rounds():
+    """More tiles than blocks, so that both warpgroups work; and more steps than stages, so that the ring wraps."""
+    return [
+        Case("wgmma (turns)", *linear(128 * 134 + 9, 40, 40, HALF), tile=Tile(2, 2, 64, True)),
+        Case("wgmma", *linear(150, 840, 136, HALF), tile=Tile(2, 1, 128)),
+    ]
+
+
+def _wgmma_split():
+    return [
+        Case("wgmma (split depth)", *linear(70, depth, 72, HALF), tile=Tile(1, 1, 64, split=split, resident=2))
+        for depth, split in ((1096, 2), (584, 8))
+    ]
+
+
+def _wgmma_multicast():
+    return [Case("wgmma (multicast)", *linear(300, 584, 136, HALF), tile=Tile(2, 1, 128, paired=True))]
+
+
+def _mma():
+    integers = qdq("MatMul", codes(np.uint8, 2, 9, 40), codes(np.int8, 40, 24), 1, (24,), w_zero=1)
+    return [*_products("mma"), Case("mma (int8)", *integers)]
+
+
+def _attentions():
+    free = {"k": [1, 2, "keys", 24], "v": [1, 2, "keys", 24], "mask": [1, 1, 1, "keys"]}
+    return [
+        Case("attention", *_attention(1, 2, 70, 133, 40), tile=attention.Tile(4, 1, 32)),
+        Case("attention (shared keys)", *_attention(1, 2, 20, 150, 20, dtype=np.float32)),
+        Case("attention (free sizes)", *_attention(1, 2, 1, 37, 24, free=free), {"dynamic": ["keys"]}),
+    ]
+
+
+def _sorts():
+    corners = np.abs(random(1, 600, 2)) * 4
+    boxes = np.concatenate([corners, corners + 1], axis=2)
+    suppression = _one("NonMaxSuppression", boxes, random(1, 2, 600), [400], np.float32([0.5]))
+    return [
+        Case("sort_tiles, sort_merge", *_one("TopK", random(2, 2500), [300], outputs="y at")),
+        Case("suppress", *suppression),
+    ]
+
+
+def _scans_and_scatters():
+    at = np.arange(300).reshape(300, 1) % 7
+    return [
+        Case("scan", *_one("CumSum", np.abs(random(3, 700)), 1)),
+        Case("combine_runs", *_one("ScatterND", random(7, 3), at, random(300, 3), reduction="add")),
+        Case("scatter", *_one("ScatterND", codes(np.int8, 8, 3), at, codes(np.int8, 300, 3), reduction="max")),
+        Case("reduce (across threads)", *_one("Softmax", random(3, 2050))),
+        Case("map", *_one("Transpose", random(3, 35, 20, dtype=HALF), perm=[0, 2, 1])),
+    ]
+
+
+def _algebra():
+    state = random(1, 1, 8, 20)
+    linear_attention = (random(1, 5, 16), random(1, 5, 8) / 3, random(1, 5, 20), state, -abs(random(1, 5, 8)))
+    gated = {"outputs": "y state", "opset": 27, "q_num_heads": 2, "kv_num_heads": 1}
+    return [
+        Case("fourier_pass", *_one("DFT", random(3, 120, 2))),
+        Case("determinant", *_one("Det", random(2, 40, 40, scale=0.25))),
+        Case("linear_attention", *_one("LinearAttention", *linear_attention, abs(random(1, 5, 1)), **gated)),
+        Case("reinterpret", *_one("BitCast", random(301, dtype=HALF), opset=26, to=5)),
+    ]
+
+
+def _recurrent():
+    def layer(op_type, gates, width, **attributes):
+        weights = random(1, gates * width, 5), random(1, gates * width, width, scale=width**-0.5)
+        return _one(op_type, random(3, 2, 5), *weights, outputs="y h", hidden_size=width, **attributes)
+
+    weights = codes(np.int8, 1, 5, 4 * 70), codes(np.int8, 1, 70, 4 * 70), *[None] * 5
+    scales = [np.float32([0.004]), np.int8([0])] * 2
+    quantised = _one("DynamicQuantizeLSTM", random(3, 2, 5), *weights, *scales, domain="com.microsoft", hidden_size=70)
+    return [
+        Case("recurrent", *layer("LSTM", 4, 37), {"precision": "fp32"}),
+        Case("recurrent", *layer("GRU", 3, 70, direction="reverse"), {"precision": "fp32"}),
+        Case("recurrent (quantised)", *quantised),
+    ]
+
+
+def _copies():
+    feeds = {f"x{i}": random(size) for i, size in enumerate((9, 33, 4100, 17, 1000))}
+    model = model_of([node("Neg", x, f"y{x}") for x in feeds], feeds, outputs=" ".join(f"y{x}" for x in feeds))
+    return [Case("copy (strided), copy (batched)", model, feeds, is_fed_views=True)]
+
+
+GROUPS = {
+    "wgmma": lambda: _products("wgmma"),
+    "wgmma-variants": _wgmma_variants,
+    "wgmma-rounds": _wgmma_rounds,
+    "wgmma-split": _wgmma_split,
+    "wgmma-multicast": _wgmma_multicast,
+    "mma": _mma,
+    "attention": _attentions,
+    "portable": lambda: _products("portable"),
+    "sorts": _sorts,
+    "scans": _scans_and_scatters,
+    "algebra": _algebra,
+    "recurrent": _recurrent,
+    "copies": _copies,
+}

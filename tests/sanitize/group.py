@@ -1,0 +1,74 @@
+"""Runs one group of cases, and checks their answers and that they launch what they are for.
+
+The group "planted" instead has a fault for each of compute-sanitizer's tools to find.
+"""
+
+import struct
+import sys
+
+import numpy as np
+
+import onnxgpu
+from onnxgpu.plan.data import Kernel
+from onnxgpu.runtime.devices import open_device
+from onnxgpu.validation.reference import evaluate
+from tests.graphs import assert_same
+from tests.launched import kinds_of, launched
+from tests.sanitize.cases import GROUPS
+
+PLANTED = "planted"
+TOLERANCE = 6e-3  # for float16 and TF32
+FAULTY = Kernel(
+    """#define SYNCHRONISES
+#include "scalar.cuh"
+struct Arguments { float* unwritten; int64 past_the_end; };
+KERNEL(64, 1) {
+  SHARED float shared[64];
+  shared[threadIdx.x] = p.unwritten[threadIdx.x];
+  p.unwritten[64 + threadIdx.x] = shared[63 - threadIdx.x];
+  if (p.past_the_end) p.unwritten[p.past_the_end] = 0;
+}
+""",
+    PLANTED,
+    64,
+)
+
+
+def run_case(case, device):
+    """Buffers are not reused, so that what a kernel has not written is memory that nothing has."""
+    options = {"disable": ["reuse"], "arena_growth": "exact", "cuda_graph": False, **case.options}
+    with case.with_its_tile(), launched() as kernels, onnxgpu.Session(case.model, device=device, **options) as session:
+        feeds = {name: _as_view(session, x) if case.is_fed_views else x for name, x in case.feeds.items()}
+        outputs = list(map(np.asarray, session.run(None, feeds)))
+    for got, want in zip(outputs, evaluate(case.model, case.feeds).outputs.values(), strict=True):
+        assert_same(got, np.asarray(want), TOLERANCE)
+    kinds = set().union(*map(kinds_of, kernels))
+    assert kinds.issuperset(case.kinds.split(", ")), f"a case for {case.kinds} launched only {sorted(kinds)}"
+    return kinds
+
+
+def _as_view(session, array):
+    wide = session.to_device(np.stack([array, array], axis=-1))
+    view = onnxgpu.DeviceArray(session.device, wide.memory.part(0, array.nbytes), wide.borrowed.dtype, array.shape)
+    view.borrowed = wide.borrowed.part(array.ndim, 1, None)
+    return view
+
+
+def run_planted(device, overruns):
+    with device:
+        device.load([FAULTY])
+        memory = device.allocate(512)
+        device.prepare(FAULTY, 1, struct.pack("Qq48x", memory.address, 128 * overruns), overlaps=False)()
+        device.synchronize()
+
+
+def main(group, tool):
+    device = open_device("cuda")  # which also keeps the context from one case to the next
+    if group == PLANTED:
+        run_planted(device, overruns=tool == "memcheck")
+    else:
+        print("launched:", ", ".join(sorted(set().union(*(run_case(case, "cuda") for case in GROUPS[group]())))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
