@@ -10,8 +10,9 @@ import click
 from onnxgpu import inspection, units
 from onnxgpu.cli import text
 from onnxgpu.cli.launches import print_heading, print_indented, print_nodes, print_nodes_without_launch
-from onnxgpu.cli.options import input_options, json_option, model_argument
+from onnxgpu.cli.options import input_options, json_option, left_to_default, model_argument
 from onnxgpu.cli.plugin import plugin_files
+from onnxgpu.cli.saved import manifest_fields
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
 from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.feeds import FeedRequest, Feeds, assemble
@@ -40,13 +41,11 @@ Examples:
 @click.option(
     "--dump", type=click.Path(path_type=Path, file_okay=False), metavar="DIR", help="Write the kernels' source here."
 )
-@click.option("--arch", default="sm_90a", show_default=True, metavar="sm_NN|host", help="The target to plan for.")
+@click.option("--arch", metavar="sm_NN|host", help="The target to plan for: sm_90a, or a bundle's own.")
 @click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
-    default="tf32",
-    show_default=True,
-    help="The arithmetic of float32 matrix products.",
+    help="The arithmetic of float32 matrix products: tf32, or a bundle's own.",
 )
 @click.option("--tier", type=click.Choice(TIERS), help="The highest tier of matrix kernels.")
 @click.option("--disable", multiple=True, metavar="LIST", help=f"Optimisations to turn off: {','.join(OPTIMISATIONS)}.")
@@ -67,8 +66,10 @@ def inspect(
     The exit code is 3 if anything is unsupported.
     """
     model = load(model_path)
-    target["disable"] = [name.strip() for names in disable for name in names.split(",") if name.strip()]
-    feeds = assemble(model.graph, request, notice) if shows_plan or dump or request != FeedRequest() else None
+    if disable:
+        target["disable"] = [name.strip() for names in disable for name in names.split(",") if name.strip()]
+    is_asked = shows_plan or dump or not all(left_to_default(field.name) for field in dataclasses.fields(request))
+    feeds = assemble(model.graph, request, notice) if is_asked else None
     result = _inspect(model, feeds, target)
     saved = []
     if dump and feeds and result.plan:
@@ -113,6 +114,9 @@ def _print_model(result: Inspection) -> None:
     }
     if result.inputs_with_defaults:
         fields["Defaults"] = f"{text.count(len(result.inputs_with_defaults), 'weight')} can also be given as input"
+    if result.bundle:
+        fields |= manifest_fields(result.bundle)
+        fields["Bundle"] += "" if result.bundle_is_current else "; this release would rebuild it"
     print_fields(fields)
     for heading, values in (("Input", result.inputs), ("Output", result.outputs)):
         if values:

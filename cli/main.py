@@ -1,12 +1,17 @@
 """The `onnxgpu` command. It imports a subcommand only to run it, and turns errors into messages and exit codes."""
 
+import contextlib
 import importlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from onnxgpu.cli.text import printable
+from onnxgpu.bundle import BundleWarning
+from onnxgpu.cli.interrupts import INTERRUPTED, prompt_interrupts
 from onnxgpu.errors import Error, OutOfMemoryError
+from onnxgpu.escapes import printable
 
 # Each is the function of the same name in the module of the same name.
 COMMANDS = {
@@ -15,11 +20,27 @@ COMMANDS = {
     "profile": "Show where the time goes, by launch and by node.",
     "bench": "Measure latency and throughput.",
     "inspect": "Describe a model, what it needs, and its plan.",
+    "compile": "Bundle a model with its kernels, to run without a compiler.",
     "doctor": "Check the driver, the GPUs, the compilers and the cache.",
     "cache": "Show or clear the kernel cache.",
 }
 
-_INTERRUPTED = 130  # as shells report SIGINT
+
+@contextlib.contextmanager
+def _warnings_as_notices() -> Iterator[None]:
+    """Ours are shown once each, as a command's other notices are."""
+    shown, show_other = set(), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is not BundleWarning:
+            show_other(message, category, *place, **more)
+        elif (text := printable(str(message))) not in shown:
+            shown.add(text)
+            click.echo(f"note: {text}", err=True)
+
+    with warnings.catch_warnings(action="always", category=BundleWarning):
+        warnings.showwarning = show
+        yield
 
 
 class _Commands(click.Group):
@@ -38,13 +59,14 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with prompt_interrupts(), _warnings_as_notices():
+                return super().invoke(ctx)
         except Error as error:
             message, code = f"error: {error}", error.exit_code
         except MemoryError:
             message, code = "error: the host ran out of memory; use smaller inputs", OutOfMemoryError.exit_code
         except KeyboardInterrupt:
-            message, code = "interrupted", _INTERRUPTED
+            message, code = "interrupted", INTERRUPTED
         click.echo("\n".join(map(printable, message.split("\n"))), err=True)
         ctx.exit(code)
 
@@ -59,6 +81,7 @@ Examples:
   onnxgpu validate model.onnx
   onnxgpu profile model.onnx --html profile.html
   onnxgpu bench model.onnx --dim batch=32
+  onnxgpu compile model.onnx -o model.ogpu --arch sm_90a
 
 \b
 Exit codes:

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from onnxgpu.bundle.manifest import Manifest
 from onnxgpu.cli.plugin import plugin_option
+from onnxgpu.cli.saved import manifest_among, with_sample
 from onnxgpu.cli.terminal import ProgressBar, notice
 from onnxgpu.feeds import FeedRequest
 from onnxgpu.loader import Model
@@ -35,14 +38,16 @@ class SessionSettings:
     dynamic: tuple[str, ...]
 
     @contextmanager
-    def open(self, model: Model, **arguments: Any) -> Iterator[Session]:
+    def open(
+        self, model: Model, is_quiet: bool = False, fetch: Sequence[str] = (), **arguments: Any
+    ) -> Iterator[Session]:
         """A session that shows its compiling and says why it is on the host. `arguments` go to Session too."""
-        arguments = dataclasses.asdict(self) | arguments
+        arguments = dataclasses.asdict(self) | ({"fetch": fetch} if fetch else {}) | arguments
         with (
             closing(ProgressBar("Compiling kernels")) as bar,
             closing(Session(model, progress=bar, **arguments)) as session,
         ):
-            if session.device.notice:
+            if session.device.notice and not is_quiet:
                 notice(session.device.notice)
             yield session
 
@@ -75,14 +80,37 @@ def _optimisations(context: click.Context, parameter: click.Parameter, lists: tu
     return names
 
 
-def _group(argument: str, holder: Any, *options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    """A decorator that adds `options` and passes their values in one `holder`, a dataclass, as `argument`."""
+def left_to_default(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.DEFAULT
+
+
+def _with_saved_options(settings: SessionSettings, manifest: Manifest) -> SessionSettings:
+    saved = {name: x for name, x in vars(manifest.options).items() if name in vars(settings) and left_to_default(name)}
+    return dataclasses.replace(settings, **saved)
+
+
+def _with_saved_sizes(request: FeedRequest, manifest: Manifest) -> FeedRequest:
+    is_open = not (request.inputs or request.shapes or request.dimensions)
+    has_samples = bool(click.get_current_context().params.get("sample_files"))
+    return with_sample(request, manifest.samples[0]) if manifest.samples and is_open and not has_samples else request
+
+
+def _group(
+    argument: str, holder: Any, complete: Callable[[Any, Manifest], Any], *options: Callable[[Command], Command]
+) -> Callable[[Command], Command]:
+    """A decorator that adds `options` and passes their values in one `holder`, a dataclass, as `argument`.
+
+    If the model is a bundle, `complete` fills in from it what the user has left open.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(**values: Any) -> Any:
             fields = {field.name: values.pop(field.name) for field in dataclasses.fields(holder)}
-            return command(**values, **{argument: holder(**fields)})
+            manifest = manifest_among(values)
+            return command(
+                **values, **{argument: complete(holder(**fields), manifest) if manifest else holder(**fields)}
+            )
 
         decorated: Command = gathered
         for option in reversed(options):
@@ -99,6 +127,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 input_options = _group(
     "request",
     FeedRequest,
+    _with_saved_sizes,
     click.option(
         "--input",
         "-i",
@@ -124,6 +153,7 @@ input_options = _group(
 session_options = _group(
     "settings",
     SessionSettings,
+    _with_saved_options,
     click.option(
         "--device",
         default="auto",
@@ -142,7 +172,7 @@ session_options = _group(
         "--cuda-graph/--no-cuda-graph", default=True, help="Replay a graph (the default), or launch kernels one by one."
     ),
     click.option("--tier", type=click.Choice(["portable", "mma", "wgmma"]), help="The highest tier of matrix kernels."),
-    click.option("--tune", is_flag=True, help="Time the candidate tiles and keep the fastest."),
+    click.option("--tune/--no-tune", default=False, help="Time the candidate tiles and keep the fastest."),
     click.option("--memory-limit", callback=_byte_count, metavar="SIZE", help="The most device memory, such as 8GiB."),
     click.option(
         "--disable",

@@ -11,13 +11,16 @@ from onnxgpu.session import Session
 
 def describe_setting(session: Session, feeds: Feeds, seed: int) -> dict[str, Any]:
     """The fields that a command's JSON document starts with."""
-    return {
+    setting: dict[str, Any] = {
         "model": session.model.path,
         "device": {"kind": session.device.kind, "name": session.device.name},
         "precision": session.precision,
         "seed": seed,
         "inputs": describe_inputs(feeds),
     }
+    if (bundle := session.bundle) is not None:
+        setting["bundle"] = {"rebuilt": bundle.notice, "new_plans": session.statistics.plans}
+    return setting
 
 
 def describe_inputs(feeds: Feeds) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from onnxgpu.bundle import BundleWarning
 from onnxgpu.errors import (
     CompilerError,
     DeviceError,
@@ -26,6 +27,7 @@ _LAZY = {"Binding": "onnxgpu.binding", "Session": "onnxgpu.session", "DeviceArra
 
 __all__ = [
     "Binding",
+    "BundleWarning",
     "CompilerError",
     "DeviceArray",
     "DeviceError",

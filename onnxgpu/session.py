@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from onnxgpu import loader
 from onnxgpu.binding import Binding
-from onnxgpu.errors import UsageError
+from onnxgpu.bundle import BundleWarning
+from onnxgpu.bundle.manifest import Manifest, SavedOptions
+from onnxgpu.bundle.opening import open_bundle, planning_options
+from onnxgpu.errors import InputError, ModelError, UsageError
 from onnxgpu.execution import Execution, Shared, still_open
 from onnxgpu.feeds.check import inputs_by_name, unknown_name
+from onnxgpu.free_sizes import free_sizes
 from onnxgpu.intake import Intake
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
-from onnxgpu.plan.options import Options
-from onnxgpu.planner.planner import Planner, size_name
+from onnxgpu.plan.options import HOST
+from onnxgpu.planner.planner import Planner
 from onnxgpu.runtime.arrays import DeviceArray
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.devices import open_device
@@ -35,8 +41,8 @@ class TensorInfo:
         return f"TensorInfo(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
-def _names(given: Iterable[str] | str) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+def _names(given: Iterable[str] | str | None) -> tuple[str, ...] | None:
+    return None if given is None else (given,) if isinstance(given, str) else tuple(given)
 
 
 def _whole_number(option: str, value: Any) -> int:
@@ -56,24 +62,24 @@ def _with_fetched(graph: Graph, fetch: Iterable[str]) -> list[ValueInfo]:
     return [*graph.outputs, *list(outputs.values())[len({info.name for info in graph.outputs}) :]]
 
 
-def _dynamic_sizes(graph: Graph, dynamic: Iterable[str]) -> list[str]:
-    """Each entry names a free dimension, an input (all its free dimensions), or an axis of one as NAME:AXIS."""
-    sizes: dict[str, list[str]] = {}
-    for info in inputs_by_name(graph).values():
-        for axis, declared in enumerate(info.shape or ()):
-            if not isinstance(declared, int):
-                for label in (info.name, f"{info.name}:{axis}", *([declared] if declared else [])):
-                    sizes.setdefault(label, []).append(size_name(info.name, axis))
-    for label in dynamic:
-        if label not in sizes:
-            raise unknown_name("free dimension", label, list(sizes))
-    return [name for label in dynamic for name in sizes[label]]
+def _saved_options(model: Model) -> SavedOptions:
+    if model.bundle is None:
+        return SavedOptions()
+    saved = model.bundle.manifest.options
+    try:
+        planning_options(HOST, saved)
+        _with_fetched(model.graph, saved.fetch)
+        free_sizes(model.graph, saved.dynamic)
+    except (InputError, UsageError) as error:
+        raise ModelError(f"{model.bundle.label} is a bundle with options that cannot be used: {error}") from None
+    return saved
 
 
 class Session:
     """A model on a device. Kernels are planned and compiled at the first run, for the sizes it brings.
 
-    docs/python.md describes the options. A session may be called from several threads; they take turns.
+    docs/python.md describes the options. One that is None has the value saved in the model, if that is a bundle,
+    and otherwise its default. A session may be called from several threads; they take turns.
     """
 
     def __init__(
@@ -81,13 +87,13 @@ class Session:
         model: loader.Source | Model,
         *,
         device: str = "auto",
-        precision: str = "tf32",
-        cuda_graph: bool = True,
+        precision: str | None = None,
+        cuda_graph: bool | None = None,
         tier: str | None = None,
-        disable: Iterable[str] = (),
-        dynamic: Iterable[str] = (),
-        fetch: Iterable[str] = (),
-        tune: bool = False,
+        disable: Iterable[str] | None = None,
+        dynamic: Iterable[str] | None = None,
+        fetch: Iterable[str] | None = None,
+        tune: bool | None = None,
         seed: int = 0,
         memory_limit: int | None = None,
         progress: Progress | None = None,
@@ -95,38 +101,42 @@ class Session:
         context: Any = None,
         stream: Any = None,
     ) -> None:
-        disable, dynamic, fetch, growth = _names(disable), _names(dynamic), _names(fetch), growth_named(arena_growth)
-        self._portable_options: dict[str, Any] = {
-            "device": device,
-            "precision": precision,
-            "cuda_graph": cuda_graph,
-            "tier": tier,
-            "disable": disable,
-            "dynamic": dynamic,
-            "fetch": fetch,
-            "tune": tune,
-            "seed": seed,
-            "memory_limit": memory_limit,
-            "arena_growth": arena_growth,
-        }
-        seed = _whole_number("seed", seed)
-        if memory_limit is not None and _whole_number("memory_limit", memory_limit) < 0:
+        seed, growth = _whole_number("seed", seed), growth_named(arena_growth)
+        if memory_limit is not None and (memory_limit := _whole_number("memory_limit", memory_limit)) < 0:
             raise UsageError(f"memory_limit must be a number of bytes, not {memory_limit}")
         self.model = model if isinstance(model, Model) else loader.load(model)
-        self.precision, self.seed = precision, seed
-        graph = self.model.graph
-        self._outputs = _with_fetched(graph, fetch)
-        free_sizes = _dynamic_sizes(graph, dynamic)
+        self._source = None if isinstance(model, Model) or self.model.path else model
+        archive, graph = self.model.bundle, self.model.graph
+        self._options = options = _saved_options(self.model).overridden(
+            precision=precision,
+            tier=tier or None,
+            disable=_names(disable),
+            dynamic=_names(dynamic),
+            fetch=_names(fetch),
+            tune=None if tune is None else bool(tune),
+            cuda_graph=None if cuda_graph is None else bool(cuda_graph),
+            memory_limit=memory_limit,
+        )
+        self._portable_options: dict[str, Any] = vars(options) | {
+            "device": device,
+            "seed": seed,
+            "arena_growth": arena_growth,
+        }
+        self.precision, self.seed = options.precision, seed
+        self._outputs = _with_fetched(graph, options.fetch)
+        symbols = free_sizes(graph, options.dynamic)
         self.device = open_device(device, context, stream)
         self._intake = Intake(graph, self.device)
-        options = Options(self.device.target, precision, tier or "wgmma", frozenset(disable), tune)
+        planning = planning_options(self.device.target, options)
         names = list(dict.fromkeys(info.name for info in self._outputs))
         self._positions = {name: position for position, name in enumerate(names)}
         self._all_positions = [self._positions[info.name] for info in self._outputs]
-        self._planner = Planner(graph, names, options, free_sizes)
-        self._planner.open_store()
+        self._planner = Planner(graph, names, planning, symbols)
+        self.bundle = open_bundle(archive, options, self._planner, self.device) if archive else None
+        if self._planner.shelf is None:
+            self._planner.open_store()
         with self.device:
-            runtime = Runtime(self.device, options, cuda_graph, memory_limit, progress, growth)
+            runtime = Runtime(self.device, planning, options.cuda_graph, options.memory_limit, progress, growth)
         self.statistics: Statistics = runtime.statistics
         self._shared = Shared(seed)
         self._execution: Execution | None = Execution(runtime, self._planner, False, self._shared)
@@ -134,7 +144,8 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the model itself, since another machine may lack the file, and a stream of its own."""
-        return functools.partial(type(self), **self._portable_options), (self.model,)
+        model = bytes(self.model.bundle.data) if self.model.bundle else self.model
+        return functools.partial(type(self), **self._portable_options), (model,)
 
     def get_inputs(self) -> list[TensorInfo]:
         return [TensorInfo(info) for info in self.model.graph.inputs]
@@ -146,6 +157,12 @@ class Session:
     def host_nodes(self) -> list[Node]:
         """The nodes that have run in Python so far: those on strings and images, and those of ai.onnx.ml."""
         return list(self._shared.host_nodes.values())
+
+    @property
+    def device_bytes(self) -> int:
+        """What the session holds of the device's memory, with the arrays that it has returned and are still held."""
+        with self.device.lock:
+            return self.device.budget.used
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all, as new arrays: on the device if any input is there, and otherwise NumPy's."""
@@ -165,6 +182,29 @@ class Session:
             binding = Binding(execution, self._intake, self._positions, self._all_positions, input_feed, outputs or {})
             self._bindings.add(binding)
             return binding
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        samples: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
+        *,
+        cover: Mapping[str, tuple[int, int]] | None = None,
+        arch: Iterable[str] | str | None = None,
+        multiprocessors: int | None = None,
+    ) -> Manifest:
+        """Writes a bundle (docs/bundles.md) with all that has been planned so far, and what the samples need.
+
+        `cover` gives the least and greatest size of free dimensions. `arch` names other targets than the device.
+        """
+        from onnxgpu.bundle.saving import Wishes, save  # loading a bundle does without these modules
+
+        wishes = Wishes(samples, {} if cover is None else cover, _names(arch) or (), multiprocessors)
+        with self.device:
+            self.device.refuse_capture("Session.save")
+            manifest = save(path, self.model, self._source, self._options, still_open(self._execution), wishes)
+        for gap in dict.fromkeys(gap for build in manifest.builds for gap in build.gaps):
+            warnings.warn(f"the bundle has no plan for {gap}", BundleWarning, stacklevel=2)
+        return manifest
 
     def to_device(self, array: Any) -> DeviceArray:
         """A copy of an array of numbers on the session's device. With such an input, `run` leaves its outputs there."""
@@ -195,7 +235,7 @@ class Session:
     def _select(self, output_names: Sequence[str] | None) -> list[int]:
         if not output_names:
             return self._all_positions
-        names = _names(output_names)
+        names = _names(output_names) or ()
         for name in names:
             if name not in self._positions:
                 raise unknown_name("output", name, list(self._positions))

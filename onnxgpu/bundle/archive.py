@@ -33,7 +33,8 @@ def is_bundle(data: Piece) -> bool:
 class Archive:
     """Its members are views of `data`. `label` names it in messages."""
 
-    def __init__(self, data: memoryview, label: str) -> None:
+    def __init__(self, contents: Piece, label: str) -> None:
+        data = memoryview(contents).cast("B")
         self.data, self.label = data, label
         if len(data) % _BLOCK or len(data) <= _TAIL or data[-_TAIL:] != _tail(_chunk_digests(data[:-_TAIL])):
             raise self.damaged("its checksum does not match")
@@ -45,6 +46,9 @@ class Archive:
         except ValueError as error:
             raise self.damaged(str(error)) from None
         self.model = self.member(MODEL)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Archive, (bytes(self.data), self.label)
 
     def __contains__(self, name: str) -> bool:
         return name in self._members
@@ -70,7 +74,8 @@ def peek(file: IO[bytes]) -> Manifest | None:
 def write(file: IO[bytes], members: Mapping[str, Sequence[Piece]]) -> None:
     """Each member is given in pieces, and the manifest comes first. Equal members give equal files."""
     digests, chunk, room = [], hashlib.sha256(), _CHUNK
-    for piece in map(memoryview, _blocks(members)):
+    for block in _blocks(members):
+        piece = memoryview(block)
         while piece:
             part, piece = piece[:room], piece[room:]
             file.write(part)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
-from onnxgpu import loader, ops
-from onnxgpu.errors import Error, UnsupportedError
+from onnxgpu import loader, ops, release
+from onnxgpu.bundle.manifest import Manifest, SavedOptions
+from onnxgpu.bundle.opening import planning_options
+from onnxgpu.errors import Error, UnsupportedError, UsageError
 from onnxgpu.feeds import FeedRequest, assemble, check_names
 from onnxgpu.feeds.check import conform_value, inputs_by_name
 from onnxgpu.inspection.obstacles import Obstacle, find_obstacles, needed_nodes, operator_name, reason_in
 from onnxgpu.inspection.planning import PlanReport, report_plan
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Dimension, Graph, Model, ValueInfo
-from onnxgpu.plan.options import Options, target_named
+from onnxgpu.plan.options import Target, target_named
 from onnxgpu.planner.feed import Feed
 from onnxgpu.profiling.nodes import NodeLabel, all_nodes, subgraphs_of
 
@@ -54,20 +57,30 @@ class Inspection:
     unsupported: list[Obstacle]
     plan: PlanReport | None
     why_no_plan: str | None  # where the inputs stand in the way, and nothing unsupported does
+    bundle: Manifest | None = None
+    bundle_is_current: bool | None = None  # whether this release can use its plans and kernels
 
 
 def inspect(
     model: loader.Source | Model,
     feeds: Mapping[str, Any] | None = None,
     *,
-    arch: str = "sm_90a",
-    precision: str = "tf32",
+    arch: str | None = None,
+    precision: str | None = None,
     tier: str | None = None,
-    disable: Iterable[str] = (),
+    disable: Iterable[str] | None = None,
 ) -> Inspection:
-    """Plans for `feeds`. Without them it takes free sizes as 1, and reports rather than raises if that fails."""
+    """Plans for `feeds`. Without them it takes free sizes as 1, and reports rather than raises if that fails.
+
+    An option that is None has the value saved in a bundle, or else its default, which for `arch` is sm_90a.
+    """
     model = model if isinstance(model, Model) else loader.load(model)
-    graph, options = model.graph, Options(target_named(arch), precision, tier or "wgmma", frozenset(disable))
+    manifest = model.bundle.manifest if model.bundle else None
+    disabled = None if disable is None else tuple(disable)
+    asked = (manifest.options if manifest else SavedOptions()).overridden(
+        precision=precision, tier=tier, disable=disabled, tune=False
+    )
+    graph, options = model.graph, planning_options(_target(arch, manifest), asked)
     described: dict[str, Feed] = {}
     plan = failure = None
     try:
@@ -97,7 +110,17 @@ def inspect(
         unsupported,
         plan,
         str(failure) if failure is not None and not unsupported else None,
+        manifest,
+        None if manifest is None else manifest.release == release.identity(),
     )
+
+
+def _target(arch: str | None, manifest: Manifest | None) -> Target:
+    for build in manifest.builds if manifest else ():
+        if arch in (None, build.arch):
+            with contextlib.suppress(UsageError):  # the device that it was built on may be of no known kind
+                return replace(target_named(build.arch), multiprocessors=max(1, build.multiprocessors))
+    return target_named(arch or "sm_90a")
 
 
 def _describe_feeds(graph: Graph, feeds: Mapping[str, Any] | None) -> dict[str, Feed]:

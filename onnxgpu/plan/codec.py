@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from onnxgpu.loader.graph import Graph, Node, ValueInfo
 from onnxgpu.plan import data
 
 VERSION = 1
-MOST_ARRAY_BYTES = 16 << 20  # in all, of arrays that are not among the parts
+MOST_ARRAY_BYTES = 16 << 20  # in all, of arrays that are not among the parts, unless a codec is told otherwise
 
 _PLAN_CLASSES = [x for x in vars(data).values() if isinstance(x, type) and dataclasses.is_dataclass(x)]
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", list: "list", frozenset: "set", dict: "dict"}
@@ -35,7 +36,10 @@ class CodecError(Exception):
 class Codec:
     """It builds nothing but the Plan's dataclasses and `classes`."""
 
-    def __init__(self, parts: Sequence[object], classes: Iterable[type] = ()) -> None:
+    def __init__(
+        self, parts: Sequence[object], classes: Iterable[type] = (), most_array_bytes: int | None = MOST_ARRAY_BYTES
+    ) -> None:
+        self._array_budget = math.inf if most_array_bytes is None else most_array_bytes
         self._positions = {id(part): position for position, part in enumerate(parts)}
         known = (*_PLAN_CLASSES, Graph, Node, ValueInfo, *classes)
         self._fields = {kind: [field.name for field in dataclasses.fields(kind) if field.init] for kind in known}
@@ -52,7 +56,7 @@ class Codec:
         }
 
     def encode(self, value: object) -> str:
-        table = _Table(self._positions, self._fields)
+        table = _Table(self._positions, self._fields, self._array_budget)
         try:
             table.add([value])  # a list is never shared, so it is the last row
         except RecursionError:
@@ -69,7 +73,7 @@ class Codec:
             for row in rows:
                 values.append(builders[row[0]](*map(earlier, row[1:])) if type(row) is list else row)
             return values[-1][0]
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise CodecError(f"the plan is damaged: {error!r}") from None
 
 
@@ -86,9 +90,9 @@ def _expression(op: str, dtype: DType, args: tuple[Expr, ...], attr: Any, *bound
 
 
 class _Table:
-    def __init__(self, positions: dict[int, int], fields: dict[type, list[str]]) -> None:
+    def __init__(self, positions: dict[int, int], fields: dict[type, list[str]], array_budget: float) -> None:
         self.rows: list[Any] = []
-        self._positions, self._fields, self._array_bytes = positions, fields, 0
+        self._positions, self._fields, self._array_budget = positions, fields, array_budget
         self._by_identity: dict[int, tuple[int, object]] = {}  # holding the object keeps its id its own
         self._by_content: dict[Any, int] = {}
 
@@ -134,8 +138,8 @@ class _Table:
             return _COLLECTIONS[kind], [x for pair in value.items() for x in pair] if kind is dict else value
         if not isinstance(value, np.ndarray):
             raise CodecError(f"a plan with a {kind.__name__} in it cannot be written")
-        self._array_bytes += value.nbytes
-        if self._array_bytes > MOST_ARRAY_BYTES:
+        self._array_budget -= value.nbytes
+        if self._array_budget < 0:
             raise CodecError("the plan holds too many bytes of arrays that are derived from the weights")
         dtype = dtypes.from_numpy(value.dtype)
         contents = value.ravel().tolist() if dtype is dtypes.STRING else base64.b64encode(value.tobytes()).decode()

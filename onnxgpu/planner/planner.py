@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import hashlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.ir.expr import Number
+from onnxgpu.errors import Error
+from onnxgpu.ir import compiled
+from onnxgpu.ir.expr import Expr, Number
+from onnxgpu.ir.traverse import Values
 from onnxgpu.loader import Graph
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.plan.options import Options
@@ -31,10 +36,33 @@ from onnxgpu.planner.feed import (
 from onnxgpu.planner.store import PlanStore, collecting
 from onnxgpu.planner.trace import MOST_SUCCESSORS, Outline, Trace
 
-__all__ = ["MOST_HOST_ELEMENTS", "Feed", "Planner", "all_constants", "size_name"]
+__all__ = ["MOST_HOST_ELEMENTS", "Feed", "Plan", "Planner", "all_constants", "size_name"]
 
 MOST_PLANS_OF_A_BODY = 64
+MOST_EXAMPLES = 16
 _shape_of = operator.attrgetter("shape")
+
+
+class Plan(NamedTuple):
+    """A first segment with its successors, apart from the planner that made it."""
+
+    situation: str  # which body, if any, and the names, types and ranks of the inputs
+    is_specialised: bool
+    read_inputs: frozenset[str]  # whose values the guards may ask for
+    first: Segment
+
+
+class Shelf(Protocol):
+    """Plans that came with the model."""
+
+    def __iter__(self) -> Iterator[Plan]: ...
+
+    def take(self, situation: str, is_specialised: bool, values: Values) -> list[Plan]:
+        """The plans to adopt, of which the last admits these values; or none."""
+
+
+class _PathEndsError(Exception):
+    pass
 
 
 class Planner:
@@ -44,6 +72,9 @@ class Planner:
         self.graph, self.outputs, self.options = graph, tuple(outputs), options
         self.roots: dict[Any, list[Segment]] = {}  # by the inputs' signature
         self.bodies: dict[str, dict[Any, Planner]] = {}  # by node, then by the outer constants that the body reads
+        self.shelf: Shelf | None = None
+        self.examples: deque[Mapping[str, Feed]] = deque(maxlen=MOST_EXAMPLES)  # the inputs that have needed a plan
+        self.failed_guards: tuple[Expr, ...] = ()  # under which lowering came to its latest error
         self._store: PlanStore | None = None
         self._place: tuple[object, ...] = ()  # of a body within its model
         self._situations: weakref.WeakKeyDictionary[Segment, str] = weakref.WeakKeyDictionary()  # of first segments
@@ -63,13 +94,19 @@ class Planner:
             values.update(element_values(name, feeds[name]))
         return values
 
+    def _all_symbols(self, feeds: Mapping[str, Feed]) -> dict[str, Number]:
+        """With the values of all inputs, as a plan from elsewhere may have read any."""
+        return self.symbols(feeds) | {k: v for item in feeds.items() for k, v in element_values(*item).items()}
+
     def result_symbols(self, results: Mapping[str, Feed]) -> dict[str, Number]:
         """What guards may ask about the results of a call."""
         return {kind_name(name): feed.kind for name, feed in results.items()} | self.symbols(results)
 
     def first_segments(self, feeds: Mapping[str, Feed], is_specialised: bool) -> list[Segment]:
-        dtypes, shapes, _, are_absent = zip(*feeds.values(), strict=True) if feeds else ((), (), (), ())
-        return self.roots.setdefault((is_specialised, *feeds, *dtypes, *map(len, shapes), *are_absent), [])
+        return self.roots.setdefault((is_specialised, *_signature(feeds)), [])
+
+    def declare_free(self, symbols: Iterable[str]) -> None:
+        self._free.update(symbols)
 
     def extend(
         self,
@@ -92,8 +129,81 @@ class Planner:
             with collecting(collects and segment.call is not None):  # a loop may run for hours
                 run(segment)
 
-        with collecting(False):
-            Trace(self, feeds, {} if results is None else results, values, path, run_segment, is_specialised).run()
+        trace = Trace(self, feeds, {} if results is None else results, values, path, run_segment, is_specialised)
+        try:
+            with collecting(False):
+                trace.run()
+        except Error:
+            self.failed_guards = trace.assumptions.take_guards()
+            raise
+
+    def follow(
+        self,
+        feeds: Mapping[str, Feed],
+        is_specialised: bool,
+        reasons: Sequence[str] = (),
+        read: Values | None = None,
+        results: Mapping[str, Feed] | None = None,
+    ) -> list[Segment]:
+        """Finds or plans the path of a run that took place elsewhere, and runs nothing.
+
+        That run's segments ended for these `reasons`, and it came by these values and results. The path stops at the
+        first cut that the run did not have.
+        """
+        values = {**(read or {}), **self._all_symbols({**feeds, **(results or {})})}
+        path: list[Segment] = []
+
+        def enter(segment: Segment) -> None:
+            path.append(segment)
+            if not segment.is_last and list(reasons[len(path) - 1 : len(path)]) != [segment.reason]:
+                raise _PathEndsError
+
+        def admitted(candidates: Iterable[Segment]) -> Segment | None:
+            return next((x for x in candidates if compiled.all_hold(x.guards)(values)), None)
+
+        candidates = self.first_segments(feeds, is_specialised)
+        if self.shelf is not None and admitted(candidates) is None:
+            self._take_from_shelf(self.shelf, feeds, is_specialised)
+        with contextlib.suppress(_PathEndsError):
+            while (segment := admitted(candidates)) is not None:
+                enter(segment)
+                candidates = segment.successors
+            if not path or not path[-1].is_last:
+                self.extend(feeds, values, list(path), enter, is_specialised, results)
+        return path
+
+    def all_plans(self) -> list[Plan]:
+        """Of the model and its bodies, and those on the shelf. Among plans that admit a run, the earliest is meant."""
+        plans: dict[Segment, Plan] = {}
+        for plan in (*(self.shelf or ()), *self._own_plans()):
+            earlier = plans.get(plan.first, plan)
+            plans[plan.first] = earlier._replace(read_inputs=plan.read_inputs | earlier.read_inputs)
+        return list(plans.values())
+
+    def _own_plans(self) -> Iterator[Plan]:
+        for (is_specialised, *signature), firsts in self.roots.items():
+            situation = self._place_and(tuple(signature))
+            yield from (Plan(situation, is_specialised, frozenset(self._read_inputs), first) for first in firsts)
+        for planners in self.bodies.values():
+            for planner in planners.values():
+                yield from planner._own_plans()
+
+    def _place_and(self, signature: tuple[object, ...]) -> str:
+        return hashlib.sha256(ascii((self._place, signature)).encode()).hexdigest()[:32]
+
+    def _take_from_shelf(self, shelf: Shelf, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
+        found = shelf.take(self._place_and(_signature(feeds)), is_specialised, self._all_symbols(feeds))
+        new = [plan for plan in found if plan.first not in self.first_segments(feeds, is_specialised)]
+        for plan in new:
+            self._adopt(plan.first, plan.read_inputs, feeds, is_specialised)
+        return bool(new)
+
+    def _adopt(self, first: Segment, read: frozenset[str], feeds: Mapping[str, Feed], is_specialised: bool) -> None:
+        self._read_inputs.update(read)
+        for name in read.intersection(feeds):
+            self.note_read(name, feeds[name])
+        siblings = self.first_segments(feeds, is_specialised)
+        siblings[:] = [*siblings[1 - MOST_SUCCESSORS :], first]
 
     def open_store(self) -> None:
         """From now on, plans are kept in the disk cache and taken from it."""
@@ -111,27 +221,32 @@ class Planner:
         return hashlib.sha256(ascii((self._place, is_specialised, sizes, free_values)).encode()).hexdigest()[:32]
 
     def recall(self, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
-        """Takes a first segment that admits these inputs from the store, with its successors, if there is one."""
-        if self._store is None:
-            return False
+        """Takes a first segment that admits these inputs from the shelf or the store, if there is one."""
         if not is_specialised:
             self.observe(feeds)
-        situation, values = self._situation(feeds, is_specialised), self.symbols(feeds)
-        for name, feed in feeds.items():
-            values.update(element_values(name, feed))
-        if (found := self._store.take(situation, values)) is None:
+        if self.shelf is not None:
+            is_found = self._take_from_shelf(self.shelf, feeds, is_specialised)
+        else:
+            is_found = self._store is not None and self._take_from_store(self._store, feeds, is_specialised)
+        if is_found:
+            self._note_example(feeds)
+        return is_found
+
+    def _take_from_store(self, store: PlanStore, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
+        situation = self._situation(feeds, is_specialised)
+        if (found := store.take(situation, self._all_symbols(feeds))) is None:
             return False
-        first, read_inputs = found
-        self._read_inputs.update(read_inputs)
-        for name in read_inputs.intersection(feeds):
-            self.note_read(name, feeds[name])
-        siblings = self.first_segments(feeds, is_specialised)
-        siblings[:] = [*siblings[1 - MOST_SUCCESSORS :], first]
-        self._situations[first] = situation
+        self._adopt(*found, feeds, is_specialised)
+        self._situations[found[0]] = situation
         return True
+
+    def _note_example(self, feeds: Mapping[str, Feed]) -> None:
+        if feeds not in self.examples:
+            self.examples.append(dict(feeds))
 
     def remember(self, first: Segment, feeds: Mapping[str, Feed], is_specialised: bool) -> None:
         """Stores a first segment that is new, or has new successors."""
+        self._note_example(feeds)
         if self._store is not None:
             situation = self._situations.setdefault(first, self._situation(feeds, is_specialised))
             with collecting(False):
@@ -170,9 +285,15 @@ class Planner:
             counter = [element_name(body.counter, 0)] if body.counter else []
             known[key] = Planner(body.graph, [info.name for info in body.graph.outputs], self.options, counter)
             known[key]._store, known[key]._place = self._store, (*self._place, node, key)
+            known[key].shelf = self.shelf
             known[key]._weights = self._weights  # the device holds each weight once, under one key
         known[key]._free.update(size_name(*axis) for axis in body.free_axes)
         return known[key]
+
+
+def _signature(feeds: Mapping[str, Feed]) -> tuple[object, ...]:
+    dtypes, shapes, _, are_absent = zip(*feeds.values(), strict=True) if feeds else ((), (), (), ())
+    return (*feeds, *dtypes, *map(len, shapes), *are_absent)
 
 
 def all_constants(graph: Graph) -> Iterable[NDArray[Any]]:

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import hashlib
 import itertools
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from onnxgpu import release
 from onnxgpu.codegen.group import Storage
 from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.loader import Graph, Node
 from onnxgpu.ops.registry import lowering_for
-from onnxgpu.plan.codec import Codec, CodecError
+from onnxgpu.plan.codec import MOST_ARRAY_BYTES, Codec, CodecError
 from onnxgpu.plan.data import Segment
+from onnxgpu.plan.user import PLAN_CLASSES
 from onnxgpu.runtime import cache
 
 FEWEST_NODES = 32  # a smaller model is planned about as quickly as it is looked up
@@ -39,24 +39,19 @@ class _Stored(NamedTuple):
     segments: bytes
 
 
-def _graphs(graph: Graph) -> Iterator[Graph]:
+def all_graphs(graph: Graph) -> Iterator[Graph]:
     yield graph
     for node in graph.nodes:
         for attribute in node.attributes.values():
             if isinstance(attribute, Graph):
-                yield from _graphs(attribute)
+                yield from all_graphs(attribute)
 
 
-@functools.cache
 def _code_version() -> str:
-    """Any change to the package's files counts, as an editable installation's version never changes."""
-    root = Path(__file__).parent.parent
-    files = sorted([*root.glob("*.py"), *root.glob("*/*.py"), *root.glob("ops/*/*.py"), *root.glob("kernels/*.*h")])
-    stamps = [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in files]
-    return cache.key_for(repr(stamps), sys.version, onnx.__version__, np.__version__)
+    return cache.key_for(release.identity(), sys.version, onnx.__version__, np.__version__)
 
 
-def _is_built_in(node: Node) -> bool:
+def is_built_in(node: Node) -> bool:
     """The code of a user's operator could change unseen."""
     if (function := lowering_for(node)) is None:
         return onnx.defs.has(node.op_type, node.domain)
@@ -64,7 +59,14 @@ def _is_built_in(node: Node) -> bool:
     return node.domain in _OWN_DOMAINS and module.startswith("onnxgpu.ops.") and ".user_" not in module
 
 
-def _digest(graphs: list[Graph]) -> str:
+def codec_for(model: Graph, classes: Iterable[type] = (), most_array_bytes: int | None = MOST_ARRAY_BYTES) -> Codec:
+    graphs = list(all_graphs(model))
+    weights = [array for graph in graphs for array in graph.constants.values()]  # the nth is "weight-n"
+    nodes = [node for graph in graphs for node in graph.nodes]
+    return Codec([*weights, *nodes], [Storage, *PLAN_CLASSES, *classes], most_array_bytes)
+
+
+def digest_of(model: Graph) -> str:
     """Of everything in the model, because planning may look at any weight."""
     chunks: list[Any] = []
 
@@ -80,7 +82,7 @@ def _digest(graphs: list[Graph]) -> str:
         return value.dtype.type.__name__, value.shape
 
     digest = hashlib.sha256()
-    for graph in graphs:
+    for graph in all_graphs(model):
         constants = [(name, spelled(x)) for name, x in graph.constants.items()]
         nodes = [
             (
@@ -106,10 +108,9 @@ def _digest(graphs: list[Graph]) -> str:
 class PlanStore:
     """One cache entry, with the plans of one model under one `setting`: three lines for each, the newest first."""
 
-    def __init__(self, graphs: list[Graph], setting: object) -> None:
-        weights = [array for graph in graphs for array in graph.constants.values()]  # the nth is "weight-n"
-        self._codec = Codec([*weights, *(node for graph in graphs for node in graph.nodes)], [Storage])
-        self.name = cache.key_for(_code_version(), _digest(graphs), ascii(setting)) + ".plan"
+    def __init__(self, graph: Graph, setting: object) -> None:
+        self._codec = codec_for(graph)
+        self.name = cache.key_for(_code_version(), digest_of(graph), ascii(setting)) + ".plan"
         self._plans = self._read()
         # Decoding now spares the runs a pause. Older plans wait until they are wanted.
         spent = itertools.accumulate(len(x.segments) for x in self._plans)
@@ -118,10 +119,9 @@ class PlanStore:
 
     @classmethod
     def for_model(cls, graph: Graph, setting: object) -> PlanStore | None:
-        graphs = list(_graphs(graph))
-        nodes = [node for each in graphs for node in each.nodes]
+        nodes = [node for each in all_graphs(graph) for node in each.nodes]
         is_wanted = os.environ.get("ONNXGPU_CACHE_PLANS") != "0" and len(nodes) >= FEWEST_NODES
-        return cls(graphs, setting) if is_wanted and all(map(_is_built_in, nodes)) else None
+        return cls(graph, setting) if is_wanted and all(map(is_built_in, nodes)) else None
 
     def _read(self) -> list[_Stored]:
         lines = (cache.read(self.name) or b"").split(b"\n")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from onnxgpu.codegen.group import Storage
-from onnxgpu.errors import Error
+from onnxgpu.errors import CompilerError, Error
 from onnxgpu.ir import build
 from onnxgpu.ir.dtypes import BOOL, INT64, STRING, UINT64, DType
 from onnxgpu.ir.expr import Expr, Number, symbol
@@ -50,8 +50,17 @@ class Trace:
         self.in_memory: dict[Tensor, Storage] = {}
         self.unchecked: list[Expr] = []  # what retracing has assumed, for the next new segment to guard
         self.depth = 0
+        self._first_new: tuple[list[Segment], Segment] | None = None  # with its siblings
 
     def run(self) -> None:
+        try:
+            self._plan_the_rest()
+        except CompilerError:
+            if self._first_new is not None:  # or it would be picked for sizes that another plan has kernels for
+                self._first_new[0].remove(self._first_new[1])
+            raise
+
+    def _plan_the_rest(self) -> None:
         written: _Written = {}
         outputs = zip(self.planner.outputs, self._lower(), strict=True)
         forms = tuple(_form(name, value, written, is_operand=False) for name, value in outputs)
@@ -123,6 +132,9 @@ class Trace:
         why = "runs in Python" if is_host else "repeats its body" if body else "works on a sequence of any length"
         self._cut(written, live, "outputs", reason=f"{node} {why}", call=call, forms=forms)
         self.planner.observe({name: self.arrived[name] for name in call.results})
+        if body is not None and node.op_type == "Loop":  # its count is known only now, as that of NonZero is
+            carried = len(operands) - 2 - len(body.captured)
+            self.planner.declare_free(size_name(name, 0) for name in call.results[carried:])
         self._enter_segment()
         for name in call.results:  # first, since the symbols that other guards ask for exist only if these hold
             self.assumptions.fixed(kind_name(name))
@@ -208,6 +220,7 @@ class Trace:
         )
         self.lowering.notes.clear()
         self.unchecked = []
+        self._first_new = self._first_new or (self.siblings, segment)
         self.siblings.append(segment)
         del self.siblings[:-MOST_SUCCESSORS]
         self.run_segment(segment)

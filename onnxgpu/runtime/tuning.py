@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -19,9 +20,16 @@ ROUNDS = 5
 FINALISTS = 3
 LEAST_GAIN = 0.015
 
+_picks: weakref.WeakKeyDictionary[Launch, int] = weakref.WeakKeyDictionary()
+
 
 def _choices(launch: Launch) -> tuple[Launch, ...]:
     return (launch, *launch.variants)
+
+
+def winner_of(launch: Launch) -> Launch:
+    """The variant that was chosen last; the launch itself if it has never been timed."""
+    return _choices(launch)[_picks.get(launch, 0)]
 
 
 def trial_times(instance: Instance, launches: Sequence[Launch]) -> dict[str, Counter[int]]:
@@ -80,4 +88,6 @@ def tuned(instance: Instance, launches: Sequence[Launch]) -> Sequence[Launch]:
     if (stored := cache.read(name)) is None:
         stored = json.dumps(_search(instance, launches)).encode()
         cache.write(name, stored)
-    return [_choices(launch)[pick] for launch, pick in zip(launches, json.loads(stored), strict=True)]
+    picks = dict(zip(launches, json.loads(stored), strict=True))
+    _picks.update(picks)
+    return [_choices(launch)[picks[launch]] for launch in launches]

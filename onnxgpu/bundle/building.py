@@ -1,0 +1,77 @@
+"""Makes the plans and kernels for one architecture."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+from collections.abc import Mapping, Sequence
+
+from onnxgpu.bundle.coverage import Coverage
+from onnxgpu.bundle.dimensions import Bounds, Space
+from onnxgpu.bundle.kernels import kernel_members, runtime_kernels
+from onnxgpu.bundle.manifest import Build
+from onnxgpu.bundle.plans import kernels_of, plan_members, settled
+from onnxgpu.bundle.rehearsal import Example, Rehearsal
+from onnxgpu.errors import UnsupportedError, UsageError
+from onnxgpu.plan.codec import CodecError
+from onnxgpu.plan.options import HOST, Target
+from onnxgpu.planner.planner import Planner
+from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
+from onnxgpu.runtime.workspace import Runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class Built:
+    build: Build
+    members: dict[str, bytes]
+    read_inputs: frozenset[str]  # whose values the plans depend on
+
+
+def build_for(
+    target: Target, own: Planner, runtime: Runtime, examples: Sequence[Example], bounds: Mapping[str, Bounds | None]
+) -> Built:
+    """`own` is the session's planner. For the session's device, all that it has planned so far is kept."""
+    if target == runtime.device.target:
+        planner, runner, compiler = own, own, runtime.device.compiler
+    elif own.options.tune:
+        raise UsageError(f"tuning times the kernels, so it needs a GPU of the architecture {target.arch}")
+    else:
+        planner = Planner(own.graph, own.outputs, dataclasses.replace(own.options, target=target))
+        runner = Planner(own.graph, own.outputs, own.options)
+        compiler = HostCompiler() if target.arch == HOST.arch else Nvrtc(target.arch)
+
+    spaces = [Space(own.graph, example.feeds, bounds) for example in examples]
+    rehearsal = Rehearsal(planner, runner, runtime)
+    coverage = Coverage(rehearsal)
+    for example in examples:
+        # A session's own runs have their plans, and `bind` can use those too.
+        is_planned = example.values is None and planner is own
+        if not is_planned and not rehearsal.path_of(example, is_specialised=True)[-1].is_last:
+            raise UsageError(f"the model's path depends on its data, so a bundle for {target.arch} needs samples")
+    for each in (planner, runner):
+        each.declare_free(symbol for space in spaces for symbol in space.symbols)
+    for example, space in zip(examples, spaces, strict=True):
+        if space.dimensions:
+            coverage.cover(example, space)
+
+    plans = [plan._replace(first=settled(plan.first)) for plan in planner.all_plans()]
+    kernels = [kernel for plan in plans for kernel in kernels_of(plan.first)]
+    try:
+        members = plan_members(own.graph, target.arch, plans)
+    except CodecError as error:
+        raise UnsupportedError(f"the model's plan cannot be saved: {error}") from None
+    binaries = compiler.binaries((kernel.source for kernel in kernels), runtime.progress)
+    for kernel in runtime_kernels():  # each is a whole program, which shares a binary with no other
+        binaries |= compiler.binaries([kernel.source])
+    members |= kernel_members(target.arch, binaries, compiler.suffix)
+    build = Build(
+        target.arch,
+        target.multiprocessors,
+        max((kernel.shared_bytes for kernel in kernels), default=0),
+        len(plans),
+        len(binaries),
+        platform.machine() if target.arch == HOST.arch else "",
+        tuple(coverage.spans),
+        tuple(coverage.gaps),
+    )
+    return Built(build, members, frozenset(name for plan in plans for name in plan.read_inputs))

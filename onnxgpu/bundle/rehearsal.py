@@ -1,0 +1,90 @@
+"""Plans for any target what sample inputs would need there. Only a model with cuts has to run, on whatever device."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxgpu.execution import Execution, Shared
+from onnxgpu.plan.data import Body, Segment
+from onnxgpu.planner.feed import MOST_HOST_ELEMENTS, Feed
+from onnxgpu.planner.planner import Planner
+from onnxgpu.runtime.workspace import Runtime
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A model's inputs, on the host. Of a session's earlier runs, only what planning saw is left."""
+
+    feeds: Mapping[str, Feed]
+    values: Mapping[str, Any] | None = None
+
+    def feeds_at(self, shapes: Shapes) -> dict[str, Feed]:
+        def resized(feed: Feed, shape: tuple[int, ...]) -> Feed:
+            count = math.prod(shape)
+            if feed.elements is None or count > MOST_HOST_ELEMENTS:
+                return Feed(feed.dtype, shape)
+            return Feed(feed.dtype, shape, ((feed.elements or (0,)) * count)[:count])
+
+        return {name: resized(x, shapes[name]) if name in shapes else x for name, x in self.feeds.items()}
+
+    def values_at(self, shapes: Shapes) -> dict[str, Any]:
+        """Each array is cut short or repeated."""
+
+        def resized(array: Any, shape: tuple[int, ...]) -> Any:
+            if not array.size:
+                return np.full(shape, "" if array.dtype == object else 0, array.dtype)
+            return array[np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))]
+
+        assert self.values is not None
+        return {name: resized(x, shapes[name]) if name in shapes else x for name, x in self.values.items()}
+
+
+class _Shadowed(Execution):
+    """After each run, of a loop's body too, the planner `shadow` follows it with the values that it read."""
+
+    def __init__(self, runtime: Runtime, planner: Planner, is_specialised: bool, shared: Shared, shadow: Planner):
+        super().__init__(runtime, planner, is_specialised, shared)
+        self.shadow = shadow
+        self.path: list[Segment] = []
+
+    def execution_of(self, node: str, body: Body) -> Execution:
+        shadow = self.shadow.planner_of(node, body)
+        if node not in self.bodies:
+            self.bodies[node] = _Shadowed(self.runtime, self.planner, False, self.shared, shadow)
+        execution = super().execution_of(node, body)
+        assert isinstance(execution, _Shadowed)
+        execution.shadow = shadow
+        return execution
+
+    def run(self) -> None:
+        super().run()
+        reasons = [step.instance.segment.reason for step in self.steps]
+        self.path = self.shadow.follow(self._feeds, self._is_specialised, reasons, self.steps[-1].values, self._results)
+
+
+class Rehearsal:
+    """It grows the plans of `planner`. What must run does so through `runner`, whose target is the runtime's device."""
+
+    def __init__(self, planner: Planner, runner: Planner, runtime: Runtime) -> None:
+        self.planner, self._runner, self._runtime = planner, runner, runtime
+
+    def path_of(self, example: Example, is_specialised: bool, shapes: Shapes | None = None) -> list[Segment]:
+        """The segments that the example takes at these shapes, which stop short of the last if there is no telling."""
+        path = self.planner.follow(example.feeds_at(shapes or {}), is_specialised)
+        is_to_be_timed = self.planner.options.tune and not shapes
+        if example.values is None or (path[-1].is_last and not is_to_be_timed):
+            return path
+        execution = _Shadowed(self._runtime, self._runner, is_specialised, Shared(), self.planner)
+        with contextlib.closing(execution):
+            execution.feed(example.values_at(shapes or {}))
+            execution.run()
+            execution.synchronize()
+        return execution.path
