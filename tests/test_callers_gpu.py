@@ -185,3 +185,23 @@ def test_what_cannot_be_captured_says_so_and_leaves_the_capture_whole(torch):
             x += 1
         graph.replay()
         assert x.tolist() == [2] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "cuda.core"])
+def test_cupys_arrays_go_in_and_out_on_another_librarys_stream(library):
+    cupy = pytest.importorskip("cupy")
+    if library == "cupy":
+        stream = current = cupy.cuda.Stream(non_blocking=True)
+        context = cupy.cuda.driver.ctxGetCurrent()
+    else:
+        (gpu := pytest.importorskip(library).Device()).set_current()
+        stream, context = gpu.create_stream(), gpu.context
+        current = cupy.cuda.ExternalStream(int(stream.handle))
+    with onnxgpu.Session(MODEL, precision="fp32", context=context, stream=stream) as session, current:
+        assert session.device.stream == current.ptr
+        x, y = cupy.asarray(X), cupy.zeros((256, 256), cupy.float32)
+        (returned,) = session.run(None, {"x": x.T})
+        session.bind({"x": x}, outputs={"y": y}).run()
+        np.testing.assert_array_equal(cupy.asarray(returned).get(), np.maximum(X.T[:, ::-1], 0).T)
+        np.testing.assert_array_equal(y.get(), np.maximum(X[:, ::-1], 0).T)

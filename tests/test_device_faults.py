@@ -12,13 +12,13 @@ from tests.test_threads_and_processes import run_python
 FEEDS = {"x": random(4, 32)}
 MODEL = model_of([node("Softmax", "x", "y")], FEEDS)
 
-# It writes through a wild pointer, after which a context is good for nothing.
+# Its kernel traps, after which a context is good for nothing.
 FATAL = """
 import onnxgpu
 from onnxgpu import custom
 from tests.graphs import model_of, node
 from tests.test_device_faults import FEEDS, MODEL
-source = "__global__ void wild(const float* x, float* y) { *(volatile float*)16 = x[0]; }"
+source = "__global__ void wild(const float* x, float* y) { __trap(); }"
 custom.kernel("test", "Wild", source, shapes=lambda x: (x.shape, x.dtype), launch=lambda x: custom.Launch(1, 1))
 innocent = onnxgpu.Session(MODEL, device="cuda")
 guilty = onnxgpu.Session(model_of([node("Wild", "x", "y", domain="test")], FEEDS), device="cuda")
@@ -34,8 +34,8 @@ guilty.close(), innocent.close()
 @pytest.mark.gpu
 def test_later_calls_name_a_fatal_error():
     first, *later = run_python(FATAL).splitlines()
-    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in first and "restart the process" in first
-    assert len(later) == 2 and all("earlier fatal error (CUDA_ERROR_ILLEGAL_ADDRESS)" in x for x in later)
+    assert "CUDA_ERROR_" in first and "restart the process" in first
+    assert len(later) == 2 and all("earlier fatal error (CUDA_ERROR_" in x for x in later)
 
 
 def test_later_calls_name_a_simulated_fatal_error(monkeypatch):

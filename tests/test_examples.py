@@ -89,8 +89,12 @@ def test_batches_grow_until_the_memory_limit_refuses_one(classifier, device):
 
 def test_ray_data_labels_every_image(classifier, monkeypatch):
     pytest.importorskip("ray.data")
-    monkeypatch.setenv("RAY_ADDRESS", "local")  # never a cluster that happens to be running
+    # All stays on this machine: no running cluster is joined, and nothing is reported or asked of a cloud's metadata.
+    (classifier.parent / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(classifier.parent))
+    monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps it on the loopback address
     (labels,) = (line for line in lines_of("ray_batches.py", classifier) if line.startswith("labels:"))
     assert sorted(numbers_in(labels)) == sorted(labels_of(classifier, 12))
 

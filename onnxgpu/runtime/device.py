@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxgpu import host_memory
 from onnxgpu.errors import Error, UnsupportedError, UsageError
 from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
@@ -110,8 +111,8 @@ class Device(ABC):
 
     def memory_bytes(self) -> tuple[int, int]:
         """What is free, and what there is in all."""
-        page = os.sysconf("SC_PAGE_SIZE")
-        return page * os.sysconf("SC_AVPHYS_PAGES"), page * os.sysconf("SC_PHYS_PAGES")
+        total = host_memory.usable_bytes()
+        return min(total, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_AVPHYS_PAGES")), total
 
     def require(self, nbytes: int) -> None:
         """Raises unless the session may hold this much more."""
