@@ -51,7 +51,7 @@ def apply(op: str, *operands: Operand) -> Expr:
     args = _alike(operands)
     source = args[0].dtype
     if source is INDEX and op in _INDEX_BUILDERS:
-        return _INDEX_BUILDERS[op](*args)
+        return _INDEX_BUILDERS[op](*args) if any(x.reads for x in args) else _index_arithmetic(op, *args)
     if op not in (FLOAT_FUNCTIONS if source.is_float else INTEGER_FUNCTIONS):
         raise TypeError(f"{op} is not defined on {source}")
     result = BOOL if op in _COMPARISONS else source
@@ -61,6 +61,12 @@ def apply(op: str, *operands: Operand) -> Expr:
     if simpler is None:
         simpler = _identity(op, args)
     return make(op, result, tuple(args), None, *_range_of(op, args)) if simpler is None else simpler
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _index_arithmetic(op: str, *args: Expr) -> Expr:
+    """Layers of one shape repeat the same sums. Operands that read memory would keep their tensors alive here."""
+    return _INDEX_BUILDERS[op](*args)
 
 
 def _range_of(op: str, args: list[Expr]) -> tuple[Bound | None, Bound | None]:

@@ -108,6 +108,8 @@ class _Inliner:
             return definition.is_view and is_only_operand and not self._replaces_its_base(tensor, definition)
         if any(use.depth + definition.value.depth > MOST_DEPTH for use in uses.values()):
             return False
+        if any(x.depth + definition.value.depth > MOST_DEPTH for _, position in uses for x in position):
+            return False  # a chain of views deepens the index alone
         if definition.is_free:
             return True
         if tensor.is_constant and not all(stage.result.is_constant for stage, _ in uses):

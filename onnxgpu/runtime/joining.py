@@ -21,9 +21,9 @@ def synchronises(source: str) -> bool:
 
 
 def can_join(source: str) -> bool:
-    """Macros, such as those around a user's kernel, would reach the other kernels."""
-    body = source.removeprefix(_SYNCHRONISES)
-    return INCLUDE.match(body) is not None and _OTHER_DIRECTIVE.search(body) is None
+    """Macros, such as those around a user's kernel, would reach the other kernels; as would one that is only a header."""
+    header, _, body = source.removeprefix(_SYNCHRONISES).partition("\n")
+    return INCLUDE.match(header) is not None and bool(body.strip()) and _OTHER_DIRECTIVE.search(body) is None
 
 
 def joined(sources: Sequence[str], templates: Mapping[str, str]) -> str:
