@@ -7,14 +7,13 @@ import hashlib
 import importlib
 import json
 import pkgutil
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnxgpu import runtime
 from onnxgpu.bundle.archive import Archive
 from onnxgpu.errors import CompilerError
 from onnxgpu.plan.data import Kernel
-from onnxgpu.runtime.compilers import Compiler, Progress
+from onnxgpu.runtime.compilers import Abandonment, Compiler, Progress
 
 
 def _index_name(arch: str) -> str:
@@ -65,7 +64,7 @@ class BundledCompiler(Compiler):
         except CompilerError as error:
             raise CompilerError(f"{self._why}, so this needs a compiler: {error}") from None
 
-    def _compile(self, batch: Sequence[str], abandoned: threading.Event) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
         return self._compiler._compile(batch, abandoned)
 
     def entry_name(self, source: str) -> str:

@@ -49,7 +49,7 @@ def processors() -> int:
     return len(os.sched_getaffinity(0))
 
 
-class _Abandonment:
+class Abandonment:
     """Tells compiles on other threads to stop, as after Ctrl-C.
 
     NVRTC asks a C function thousands of times a kernel, too often for Python. So the flag is a string of length 0 or 1,
@@ -79,7 +79,7 @@ class Compiler(ABC):
         """The version, target and flags."""
 
     @abstractmethod
-    def _compile(self, batch: Sequence[str], abandoned: _Abandonment) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
         """One binary for all these kernels. It fails soon after `abandoned` is set."""
 
     def _batches(self, sources: Sequence[str]) -> list[Sequence[str]]:
@@ -87,7 +87,7 @@ class Compiler(ABC):
 
     def compile(self, source: str) -> tuple[bytes, str]:
         """The binary and the compiler's log."""
-        return self._compile([source], _Abandonment())
+        return self._compile([source], Abandonment())
 
     def entry_name(self, source: str) -> str:
         return cache.key_for(self.identity, _includes_key(source), source) + self.suffix
@@ -101,7 +101,7 @@ class Compiler(ABC):
             return found
         report = progress or (lambda done, total: None)
         report(0, len(missing))
-        batches, abandoned, done = self._batches(missing), _Abandonment(), 0
+        batches, abandoned, done = self._batches(missing), Abandonment(), 0
         pool = ThreadPoolExecutor(min(processors(), len(batches)))
         try:
             jobs = {pool.submit(self._compile, batch, abandoned): batch for batch in batches}
@@ -143,14 +143,14 @@ class Nvrtc(Compiler):
     def identity(self) -> str:
         return " ".join(["nvrtc", self.version, *self.flags])
 
-    def _compile(self, batch: Sequence[str], abandoned: _Abandonment) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
         (source,) = batch
         return self._translate(source, "CUBIN", abandoned)
 
     def ptx(self, source: str) -> str:
-        return self._translate(source, "PTX", _Abandonment())[0].decode()
+        return self._translate(source, "PTX", Abandonment())[0].decode()
 
-    def _translate(self, source: str, form: str, abandoned: _Abandonment) -> tuple[bytes, str]:
+    def _translate(self, source: str, form: str, abandoned: Abandonment) -> tuple[bytes, str]:
         api, headers = self._api, templates()
         texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
         _, program = api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
@@ -204,7 +204,7 @@ class HostCompiler(Compiler):
         alone = super()._batches([source for source in sources if not joining.can_join(source)])
         return [*(joinable[first::count] for first in range(count)), *alone]
 
-    def _compile(self, batch: Sequence[str], abandoned: _Abandonment) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
         with tempfile.TemporaryDirectory() as folder:
             unit, output = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
             unit.write_text(joining.joined(batch, templates()), encoding="utf-8")
@@ -215,7 +215,7 @@ class HostCompiler(Compiler):
             return output.read_bytes(), log
 
 
-def _run_until(abandoned: _Abandonment, command: Sequence[str], folder: str) -> tuple[int, str]:
+def _run_until(abandoned: Abandonment, command: Sequence[str], folder: str) -> tuple[int, str]:
     """The exit status and the messages. A process group lets the compiler's own children be ended with it."""
     environment = {**os.environ, "TMPDIR": folder}
     with subprocess.Popen(

@@ -21,7 +21,7 @@ def synchronises(source: str) -> bool:
 
 
 def can_join(source: str) -> bool:
-    """Macros, such as those around a user's kernel, would reach the other kernels; as would one that is only a header."""
+    """Not one with macros, as a user's has, which would reach the others; nor one that is only a header."""
     header, _, body = source.removeprefix(_SYNCHRONISES).partition("\n")
     return INCLUDE.match(header) is not None and bool(body.strip()) and _OTHER_DIRECTIVE.search(body) is None
 
