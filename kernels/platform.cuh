@@ -63,11 +63,12 @@ using uint64 = unsigned long long;
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
-// The address of a buffer that moves between replays. The compiler cannot tell that a loaded address is a global one.
+// The address of a buffer that moves between replays. The compiler cannot tell that a loaded address is a global one,
+// and NVRTC 13.0 never ends if it is told so with __cvta_global_to_generic.
 template <class T> DEVICE T* address_in(const uint64* entry) {
+  T* address = *reinterpret_cast<T* const*>(entry);
 #ifdef __CUDACC_RTC__
-  return static_cast<T*>(__cvta_global_to_generic(*entry));
-#else
-  return reinterpret_cast<T*>(*entry);
+  __builtin_assume(__isGlobal(address));
 #endif
+  return address;
 }
