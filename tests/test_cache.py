@@ -88,6 +88,17 @@ for step in range(200):
     assert not list(folder.glob("*.part"))
 
 
+def test_eight_processes_compile_one_model_into_it_at_once(folder):
+    code = """
+import multiprocessing
+from tests.test_cache import compiled_by_a_run
+with multiprocessing.get_context("fork").Pool(8) as pool:
+    assert sum(pool.map(compiled_by_a_run, ["host"] * 8, chunksize=1)) >= 1
+"""
+    assert python(code).wait() == 0
+    assert (compiled_by_a_run("host"), cache.usage().entries, list(folder.glob("*.part"))) == (0, 1, [])
+
+
 def test_a_kill_in_mid_write_leaves_no_entry_and_its_draft_is_swept(monkeypatch, folder):
     code = "os.replace = lambda *_: os.kill(os.getpid(), 9)\ncache.write(sys.argv[1], bytes(1000))"
     assert python(code, name(0)).wait() == -signal.SIGKILL

@@ -78,12 +78,12 @@ def assemble(graph: Graph, request: FeedRequest, notify: Notify) -> Feeds:
     shapes = {info.name: _shape_to_generate(info, sizes) for info in missing}
     generate.check_fits_in_memory({info: shapes[info.name] for info in missing})
     all_shapes = {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)} | shapes
-    uses, generated = Uses(graph), {}
+    uses, length, generated = Uses(graph), _sequence_length(known, all_shapes), {}
     for info in missing:
         if info.name in ranges:
             recipe = generate.recipe_within(info, ranges[info.name])
         else:
-            recipe = generate.choose_recipe(info, shapes[info.name], uses, _sequence_length(known, all_shapes))
+            recipe = generate.choose_recipe(info, shapes[info.name], uses, length)
         values[info.name] = generate.generate(info, shapes[info.name], recipe, request.seed)
         generated[info.name] = str(recipe)
     if sizes.defaults:

@@ -159,7 +159,8 @@ class Lowering:
         try:
             results = ops.apply(node, inputs)
             for x in tensors_in(results):
-                self._check_result(x)
+                if x.serial is None:
+                    self._check_result(x)
             if not self._fuses and self._origin is None:
                 results = [_apart(x) for x in results]
             made = self.adopt(tensors_in(results))

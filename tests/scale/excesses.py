@@ -35,7 +35,7 @@ def _doubling(levels, last, name=""):
     return with_functions([*bodies, [last]], call("F0"))
 
 
-def _doubling_through_attributes(levels):
+def doubling_through_attributes(levels):
     """Each function hands on a graph that holds its own graph twice."""
 
     def twice():
@@ -99,7 +99,7 @@ EXCESSES = {
     "nesting": (lambda: nested_calls(limits.MAX_NESTING + 1), "run", 2, "more than 64 deep"),
     "nodes in the file": (_many_nodes, *_NODES),
     "nodes through calls": (lambda: _doubling(40, node("Neg", "x", "y")), *_NODES),
-    "nodes through attributes": (lambda: _doubling_through_attributes(25), *_NODES),
+    "nodes through attributes": (lambda: doubling_through_attributes(25), *_NODES),
     "inlined names": (lambda: _doubling(17, node("Neg", "x", "y"), name="n" * 1000), *_INLINED),
     "inlined attributes": (lambda: _doubling(17, node("Transpose", "x", "y", perm=[0] * 2000)), *_INLINED),
     "sparse initializer": (_sparse, "run", 2, "once dense"),

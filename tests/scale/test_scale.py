@@ -1,0 +1,98 @@
+"""Small versions of what `python -m tests.scale` measures."""
+
+import cProfile
+import pstats
+import resource
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import onnxgpu
+from onnxgpu import host_memory, inspection, loader
+from onnxgpu.cli.main import main
+from onnxgpu.loader import expansion, limits
+from onnxgpu.profiling.nodes import all_nodes
+from tests.conformance.workers import run_all
+from tests.graphs import model_of, node
+from tests.scale import excesses, measure
+from tests.scale.chains import CHAINS, X, chain
+
+
+@dataclass
+class CappedRefusal:
+    """Runs in a fork, which spares starting Python. The cap comes on top of what the tests have mapped."""
+
+    name: str
+    path: Path
+
+    def check(self, device):
+        _, command, code, words = excesses.EXCESSES[self.name]
+        cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + measure.MEMORY_CAP
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        start = time.process_time()
+        result = CliRunner().invoke(main, [command, str(self.path), "--device", device], catch_exceptions=False)
+        assert result.exit_code == code and words in result.stderr, result.output
+        assert time.process_time() - start < 5, "too slow"
+
+
+@pytest.mark.parametrize("name", excesses.EXCESSES)
+def test_what_is_past_a_limit_is_refused_quickly_in_little_memory(name, tmp_path):
+    case = CappedRefusal(name, measure.save_excess(name, tmp_path))
+    assert list(run_all([case], "host", workers=1, timeout=60)) == [(case, None)]
+
+
+def test_a_model_at_the_limits_of_rank_and_nesting_runs(device):
+    x = np.arange(2, dtype=np.float32).reshape([2] + [1] * (limits.MAX_RANK - 1))
+    proto = excesses.nested_calls(limits.MAX_NESTING)
+    proto.graph.input[0].type.tensor_type.ClearField("shape")
+    with onnxgpu.Session(proto, device=device) as session:
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x, strict=True)
+        with pytest.raises(onnxgpu.InputError, match="33 dimensions"):
+            session.run(None, {"x": x[None]})
+
+
+def test_split_may_take_more_lengths_than_other_operators_take_parameters():
+    count = limits.MAX_PARAMETER_ELEMENTS + 1
+    feeds, lengths = {"x": np.zeros(count, np.float32)}, {"lengths": np.ones(count, np.int64)}
+    proto = model_of([node("Split", "x lengths", " ".join(f"v{n}" for n in range(count)))], feeds, lengths, "v7")
+    assert len(inspection.inspect(proto, feeds).plan.launches) == 1
+
+
+def test_the_count_before_inlining_is_that_of_the_nodes_and_the_calls(monkeypatch):
+    counts = []
+    monkeypatch.setattr(expansion.limits, "check_node_count", counts.append)
+    graph = loader.load(excesses.doubling_through_attributes(3)).graph
+    assert counts[-1] == len(list(all_nodes(graph))) + 4 == 20
+
+
+@pytest.mark.parametrize("kind", CHAINS)
+def test_planning_makes_calls_in_proportion_to_the_nodes(kind):
+    def calls(length):
+        proto = chain(kind, length)
+        with cProfile.Profile() as profile:
+            assert inspection.inspect(proto, {"x": X}).plan.launches
+        return pstats.Stats(profile).total_calls
+
+    calls(8)  # what is done only once
+    assert calls(480) < 4.6 * calls(120)
+
+
+def test_loading_copies_no_weight(tmp_path):
+    size, peak = measure.loading_peak(400_000_000, tmp_path)
+    assert size < peak < size + 250_000_000  # Python and its libraries take about half of that
+
+
+def test_usable_memory_is_the_least_of_all_limits(tmp_path, monkeypatch):
+    (tmp_path / "jobs/mine").mkdir(parents=True)
+    (tmp_path / "jobs/mine/memory.max").write_text("max\n")
+    (tmp_path / "jobs/memory.max").write_text("5000\n")
+    (tmp_path / "membership").write_text("0::/jobs/mine\n")
+    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
+    assert host_memory.usable_bytes() == 5000
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (4000, 4000))
+    assert host_memory.usable_bytes() == 4000
