@@ -82,7 +82,7 @@ def test_a_models_text_stays_text(command, tmp_path, arguments, exit_code, form)
 
 def test_bench_and_obstacles_show_a_models_text_as_text(command):
     save_hostile_model()
-    assert_printable(command("bench", "--iterations", "2").output)
+    assert_printable(command("bench", "--runs", "2").output)
     save_hostile_model("Unknown")
     assert_printable(command("inspect", exit_code=3).output)
     assert_printable(command("run", exit_code=3).output)

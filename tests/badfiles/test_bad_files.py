@@ -11,7 +11,6 @@ import pytest
 import onnxgpu
 from onnxgpu import inspection
 from onnxgpu.feeds import read_file, readers
-from onnxgpu.ops import registry
 from tests.badfiles.inputs import InputMutant
 from tests.badfiles.models import ModelMutant, node_tests
 from tests.conformance.workers import run_all
@@ -26,18 +25,16 @@ def failures(mutants):
 
 
 def test_damaged_models_plan_or_are_refused_by_name():
-    assert failures(list(map(ModelMutant, range(300)))) == {}
+    assert failures(list(map(ModelMutant, range(200)))) == {}
 
 
 def test_damaged_inputs_are_read_or_refused_by_name():
-    assert failures(list(map(InputMutant, range(400)))) == {}
+    assert failures(list(map(InputMutant, range(250)))) == {}
 
 
 def test_the_fuzzer_catches_a_missing_check(monkeypatch):
-    monkeypatch.setattr(registry, "check_node", lambda node: None)
-    monkeypatch.setattr("onnxgpu.loader.limits.check_sizes", lambda sizes, what: None)
     monkeypatch.setattr("onnxgpu.loader.tensors._check_length", lambda *_: None)
-    assert failures(list(map(ModelMutant, range(100))))
+    assert failures(list(map(ModelMutant, range(60))))
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,16 @@ import itertools
 from tests.graphs import model_of, node, random
 from tests.subgraphs import i64
 
-X = random(16, 32)
-_CONSTANTS = {"bias": random(32), "w": random(32, 32), "wide": i64([16, 32]), "tall": i64([32, 16]), "last": i64([-1])}
+X = random(24, 40)
+_CONSTANTS = {"bias": random(40), "w": random(40, 40), "last": i64([-1])}
+_CONSTANTS |= {"wide": i64([24, 40]), "tall": i64([40, 24]), "odd": i64([15, 64])}
 
 # The steps that each kind repeats: an operator, and its inputs. "@" is the previous result, and "@@" the one before.
 CHAINS = {
     "elementwise": [("Add", "@ bias"), ("Tanh", "@"), ("Mul", "@ x"), ("Relu", "@")],
     "residual": [("Sigmoid", "@"), ("Add", "@ @@")],
     "views": [("Transpose", "@"), ("Reshape", "@ wide"), ("Reshape", "@ tall"), ("Transpose", "@")],
+    "shuffles": [("Transpose", "@"), ("Reshape", "@ odd"), ("Transpose", "@"), ("Reshape", "@ wide")],
     "products": [("MatMul", "@ w"), ("Relu", "@")],
     "reductions": [("Softmax", "@"), ("Neg", "@"), ("ReduceMean", "@ last"), ("Sub", "@@ @")],
     "shapes": [("Shape", "@"), ("Reshape", "@@ @")],

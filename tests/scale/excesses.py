@@ -112,6 +112,6 @@ EXCESSES = {
     "a constant, in validate": (lambda: _summed("ConstantOfShape", "n", n=_SIZE), "validate", *_CONSTANT[1:]),
     "a generated input": (lambda: _input([TERA]), "run", 2, "that this machine has"),
     "many generated inputs": (_many_inputs, "run", 2, "and the others takes 1.00 TiB"),
-    "an output": (lambda: model([node("Expand", "x n", "y")], _X, n=_SIZE), "run", 4, "memory"),
+    "an output": (lambda: model([node("Expand", "x n", "y")], _X, n=_SIZE), "run", 4, "4,398,046,51"),
     "a value of the reference": (lambda: _summed("Expand", "x n", _X, n=_SIZE), "validate", 5, "takes 4.00 TiB"),
 }

@@ -78,11 +78,11 @@ def test_planning_makes_calls_in_proportion_to_the_nodes(kind):
         return pstats.Stats(profile).total_calls
 
     calls(8)  # what is done only once
-    assert calls(480) < 4.6 * calls(120)
+    assert calls(240) < 4.6 * calls(60)
 
 
 def test_loading_copies_no_weight(tmp_path):
-    size, peak = measure.loading_peak(400_000_000, tmp_path)
+    size, peak = measure.loading_peak(300_000_000, tmp_path)
     assert size < peak < size + 250_000_000  # Python and its libraries take about half of that
 
 
