@@ -1,8 +1,11 @@
 """Reads tensors from .npy, .npz, .pb, .json and raw .bin files, and from literals."""
 
+import ast
 import io
 import json
 import math
+import re
+import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +99,17 @@ def parse_literal(text: str) -> Untyped | None:
     try:
         return Untyped(float(text))  # .5, nan, -inf
     except ValueError:
+        return _python_list(text) if text.startswith(("[", "(")) else None
+
+
+def _python_list(text: str) -> Untyped | None:
+    """As Python or NumPy prints one: (1, 2), ['a', 'b'] or [1. 2.]."""
+    if not re.search("['\"]", text):
+        text = re.sub(r"(?<=[\d.\]])\s+(?=[-+\d.\[])", ",", text)
+    try:
+        with warnings.catch_warnings(action="error"):
+            return Untyped(json.loads(json.dumps(ast.literal_eval(text))))  # tuples become lists
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return None
 
 

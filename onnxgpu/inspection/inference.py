@@ -11,8 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxgpu.errors import UnsupportedError
+from onnxgpu.inspection.confinement import confined
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
+from onnxgpu.loader.limits import MAX_RANK
 from onnxgpu.profiling.nodes import all_nodes
 
 MOST_SHAPE_ELEMENTS = 64  # larger constants decide no shapes, so their values are left out
@@ -24,10 +26,16 @@ def inferred_tensors(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dic
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:
         proto = helper.make_model(_outline(model.graph, shapes), opset_imports=imports)
-        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, TypeError, RuntimeError):
+    except (ValueError, TypeError):
         return {}
-    return {info.name: info for info in _tensors(proto.graph)}
+    # It knows no limits: thirty Gather nodes can make it spell out a shape of a billion axes.
+    size = proto.ByteSize()
+    inferred = confined(
+        lambda: onnx.shape_inference.infer_shapes(proto, data_prop=True).SerializeToString(),
+        seconds=2 + size // 500_000,
+        nbytes=(128 << 20) + 200 * size,
+    )
+    return {info.name: info for info in _tensors(onnx.ModelProto.FromString(inferred or b"").graph)}
 
 
 def _outline(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> onnx.GraphProto:
@@ -71,6 +79,8 @@ def _attribute(value: Any) -> Any:
 def _tensors(graph: onnx.GraphProto) -> Iterator[ValueInfo]:
     for value in (*graph.input, *graph.value_info, *graph.output):
         tensor = value.type.tensor_type
+        if len(tensor.shape.dim) > MAX_RANK:
+            continue
         sizes = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
         with contextlib.suppress(UnsupportedError):  # not a tensor, or of no known type
             dtype = dtypes.from_code(tensor.elem_type)

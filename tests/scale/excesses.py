@@ -80,6 +80,11 @@ def _many_inputs():
     return model([node("Sum", " ".join(inputs), "y")], inputs)
 
 
+def command_line(name, path):
+    command = EXCESSES[name][1].split()
+    return [*command, str(path), *(() if command[0] == "inspect" else ("--device", "host"))]
+
+
 def _input(shape):
     return model([node("Neg", "x", "y")], {"x": tensor(shape=shape)})
 
@@ -94,6 +99,7 @@ EXCESSES = {
     "rank of an input": (lambda: _input([1] * 33), "run", 2, "33 dimensions"),
     "rank from Reshape": (lambda: _long_shape(limits.MAX_PARAMETER_ELEMENTS), "run", 2, "4096 dimensions"),
     "rank from Gather": (_doubling_rank, "run", 2, "33 dimensions"),
+    "rank from Gather, in inspect": (_doubling_rank, "inspect --plan", 2, "33 dimensions"),
     "length of a shape": (lambda: _long_shape(1 << 30), "run", 2, "the limit is 4,096"),
     "elements": (lambda: _summed("Expand", "x n", _X, n=i64([TERA, TERA])), "run", 2, "2^48 elements"),
     "nesting": (lambda: nested_calls(limits.MAX_NESTING + 1), "run", 2, "more than 64 deep"),

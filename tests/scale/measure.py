@@ -16,7 +16,7 @@ import onnxgpu
 from onnxgpu import inspection
 from tests.graphs import model_of, node
 from tests.scale.chains import X, chain
-from tests.scale.excesses import EXCESSES
+from tests.scale.excesses import EXCESSES, command_line
 
 MEMORY_CAP = 2 * 10**9
 _LAYER = 4096  # rows and columns of one weight
@@ -52,8 +52,8 @@ def save_excess(name, folder):
 
 def refusal(name, folder):
     """The whole command, from Python's start, under the memory cap."""
-    _, command, wanted_code, words = EXCESSES[name]
-    arguments = "-m", "onnxgpu", command, save_excess(name, folder), "--device", "host"
+    *_, wanted_code, words = EXCESSES[name]
+    arguments = "-m", "onnxgpu", *command_line(name, save_excess(name, folder))
     code, output, usage = _python(*arguments, cap=MEMORY_CAP)
     is_due = code == wanted_code and words in output and "Traceback" not in output
     problem = None if is_due else f"exit code {code}: {output[-300:]}"

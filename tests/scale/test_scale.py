@@ -1,6 +1,8 @@
 """Small versions of what `python -m tests.scale` measures."""
 
 import cProfile
+import itertools
+import os
 import pstats
 import resource
 import time
@@ -14,6 +16,7 @@ from click.testing import CliRunner
 import onnxgpu
 from onnxgpu import host_memory, inspection, loader
 from onnxgpu.cli.main import main
+from onnxgpu.inspection.confinement import confined
 from onnxgpu.loader import expansion, limits
 from onnxgpu.profiling.nodes import all_nodes
 from tests.conformance.workers import run_all
@@ -30,11 +33,11 @@ class CappedRefusal:
     path: Path
 
     def check(self, device):
-        _, command, code, words = excesses.EXCESSES[self.name]
+        *_, code, words = excesses.EXCESSES[self.name]
         cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + measure.MEMORY_CAP
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
         start = time.process_time()
-        result = CliRunner().invoke(main, [command, str(self.path), "--device", device], catch_exceptions=False)
+        result = CliRunner().invoke(main, excesses.command_line(self.name, self.path), catch_exceptions=False)
         assert result.exit_code == code and words in result.stderr, result.output
         assert time.process_time() - start < 5, "too slow"
 
@@ -84,6 +87,12 @@ def test_planning_makes_calls_in_proportion_to_the_nodes(kind):
 def test_loading_copies_no_weight(tmp_path):
     size, peak = measure.loading_peak(300_000_000, tmp_path)
     assert size < peak < size + 250_000_000  # Python and its libraries take about half of that
+
+
+def test_confined_work_may_crash_or_run_away():
+    assert confined(lambda: b"x" * 200_000, 1, 1 << 26) == b"x" * 200_000
+    for work in os.abort, lambda: bytes(1 << 28)[:1], lambda: sum(itertools.count()):
+        assert confined(work, 1, 1 << 26) is None
 
 
 def test_usable_memory_is_the_least_of_all_limits(tmp_path, monkeypatch):
