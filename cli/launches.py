@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from onnxgpu.cli.terminal import console, print_line, print_table
-from onnxgpu.cli.text import printable
+from onnxgpu.escapes import printable
 from onnxgpu.profiling.nodes import FATES, NodeAccount, NodeLabel
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"

@@ -16,6 +16,7 @@ from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.setting import describe_setting, print_setting
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
 from onnxgpu.errors import UsageError
+from onnxgpu.escapes import printable
 from onnxgpu.feeds import FeedRequest, assemble, refuse_overwriting, write_whole
 from onnxgpu.loader import load
 from onnxgpu.profiling import profile as profiling
@@ -137,13 +138,13 @@ def _rate(value: float | None, share: float | None) -> str:
 def _print_operators(result: Profile) -> None:
     if not result.operators:
         return
-    width = max(len("Operator"), *(len(text.printable(total.operator)) for total in result.operators))
+    width = max(len("Operator"), *(len(printable(total.operator)) for total in result.operators))
     row = f"{{:{width}}} {{:>8}} {{:>8}} {{:>5}} {{:12}} {{:>8}} {{:>6}}"
     print_heading(row.format("Operator", "Launches", "Time", "Share", "", "Bytes", "FLOPs"))
     for total in result.operators:
         share, flops = result.share(total.time_us), units.amount(total.flops) if total.flops else "-"
         times = units.microseconds(total.time_us), units.percentage(share), bar(share, 12)
-        name = text.printable(total.operator)
+        name = printable(total.operator)
         print_line(row.format(name, f"{total.launches:,}", *times, units.byte_size(total.nbytes), flops))
     print_line()
 

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from onnxgpu.cli.text import printable
+from onnxgpu.escapes import printable
 
 
 def console(*, stderr: bool = False) -> Console:

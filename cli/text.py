@@ -1,6 +1,4 @@
-"""Values as short text that is safe to print."""
-
-from onnxgpu.escapes import printable as printable
+"""Values as short text."""
 
 
 def duration(seconds: float) -> str:
