@@ -49,6 +49,7 @@ def converted(x: Expr, dtype: DType, saturate: bool = True, round_mode: str = "u
     if saturate and dtype.is_float and dtype.bits == 8:
         x = scalar.clamp(x if x.dtype is FLOAT64 else x.cast(FLOAT32), dtype.lowest, dtype.highest)
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 8 and _OUT_OF_RANGE_IS_ZERO:
+        x = x.cast(x.dtype.compute)  # a narrow type cannot hold the bounds
         x = scalar.where((x > dtype.lowest - 1) & (x < dtype.highest + 1), x, 0)
     return x.cast(dtype)
 

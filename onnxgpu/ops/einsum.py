@@ -19,6 +19,8 @@ from onnxgpu.ops.registry import op
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
+MOST_CANDIDATES = 8  # for the next pair, which bounds the time that choosing takes
+
 Labels = Sequence[str]  # a letter, or for an axis under the ellipsis a dot and its distance from the last one
 
 
@@ -125,19 +127,21 @@ class _Contraction:
         return _Factor(views.reshape(result, self.shape(labels)), labels)
 
     def result(self, output: Labels) -> Tensor:
-        """Multiplies first the pair whose product is smallest."""
-        factors = self.factors
+        """Multiplies first the pair whose product is smallest, of the first few factors."""
+        factors, uses = self.factors, Counter(label for x in self.factors for label in x.distinct)
 
         def needed_after(pair: Sequence[_Factor]) -> set[str]:
-            return {*output, *(label for x in factors if x not in pair for label in x.distinct)}
+            return {*output, *(uses - Counter(label for x in pair for label in x.distinct))}
 
         def cost(pair: Sequence[_Factor]) -> int:
             kept = needed_after(pair) & {label for x in pair for label in x.distinct}
             return math.prod(current(self.sizes[label]) for label in kept)
 
         while len(factors) > 1:
-            a, b = pair = min(itertools.combinations(factors, 2), key=cost)
+            a, b = pair = min(itertools.combinations(factors[:MOST_CANDIDATES], 2), key=cost)
             joined = self.multiplied(a, b, needed_after(pair), is_last=len(factors) == 2)
+            uses.subtract([*a.distinct, *b.distinct])
+            uses.update(joined.distinct)
             factors = [joined, *(x for x in factors if x not in pair)]
         is_done = set(output).issuperset(factors[0].distinct)
         return self.arranged(factors[0] if is_done else self.summed(factors, output), output)

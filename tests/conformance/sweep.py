@@ -24,7 +24,7 @@ from tests.graphs import assert_same
 
 RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 2e-5}
-DEFINED_WITH_FLOAT32 = ("DeformConv", "GroupNormalization", "HardSwish")  # in the reference, even on float64
+DEFINED_WITH_FLOAT32 = ("DeformConv", "GroupNormalization", "HammingWindow", "HardSwish")  # even on float64
 
 # onnx's inference and the reference both let these empty and scalar inputs through, but the operators' texts do not.
 RIGHTLY_REFUSED = re.compile(
@@ -144,7 +144,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.conformance.sweep", description=variants.__doc__)
     parser.add_argument("--ops", metavar="A,B", help="only these operators")
     parser.add_argument("-k", metavar="TEXT", action="append", help="only names that contain this; may be repeated")
-    parser.add_argument("--forms", metavar="N", type=int, default=3, help="node tests to start from, for each version")
+    parser.add_argument("--forms", metavar="N", type=int, default=3, help="node tests to start from, at least")
     parser.add_argument("--one-in", metavar="N", type=int, default=1, help="only a fixed sample")
     parser.add_argument("--run", action="store_true", help="compile, run and compare, instead of only planning")
     parser.add_argument("--device", default="host", choices=("host", "cuda"))
@@ -158,7 +158,7 @@ def main():
     start, seeds, forms = time.monotonic(), variants.seeds(), []
     for op_type, opsets in sorted(variants.versions().items()):
         for opset in opsets if not arguments.ops or op_type in arguments.ops.split(",") else ():
-            forms += variants.forms_in_version(seeds.get(op_type, ()), opset)[: arguments.forms]
+            forms += variants.covering(variants.forms_in_version(seeds.get(op_type, ()), opset), arguments.forms)
     if not (trials := [Trial(*pair, runs=arguments.run) for pair in valid_variants(forms, is_wanted)]):
         sys.exit("no variant matches")
     counts = Counter()

@@ -1,5 +1,6 @@
 """Derives models of one node from the node tests: in each version of its schema, on each type, empty and scalar."""
 
+import itertools
 import pickle
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from onnx import TensorProto, helper
 from tests.conformance.catalogue import all_cases, as_array
 
 FIRST_OPSET = 7
-TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 ATTRIBUTE_OF_INPUT = {"constant_value": "value", "K": "k"}  # where an input had another name as an attribute
 
 _X = np.linspace(-2, 3, 24, dtype=np.float32).reshape(1, 2, 3, 4)
@@ -31,6 +32,9 @@ _WITHOUT_A_NODE_TEST = (  # or without one that suits every type and version
     ("Scan", [_X[0]], {"body": _passing_on(["x"], ["x"]), "num_scan_inputs": 1}),
     ("Cast", [_X], {"to": TensorProto.DOUBLE}),
     ("ConcatFromSequence", [_ROWS], {"axis": 1}),
+    ("DFT", [_X.reshape(2, 12, 1), np.array(5)], {}),
+    ("GlobalLpPool", [_X], {}),
+    ("MeanVarianceNormalization", [_X], {"axes": [0, 2]}),
     ("MaxRoiPool", [_X, np.float32([[0, 0, 0, 2, 2]])], {"pooled_shape": [2, 2]}),
     ("Multinomial", [_X[0, 0]], {"sample_size": 2}),
     ("Optional", [_X], {}),
@@ -43,6 +47,7 @@ _WITHOUT_A_NODE_TEST = (  # or without one that suits every type and version
     ("SequenceConstruct", _ROWS, {}),
     ("SequenceEmpty", [], {}),
     ("SequenceErase", [_ROWS, np.array(0)], {}),
+    ("SequenceMap", [_ROWS], {"body": _passing_on(["x"], ["x"])}),
     ("SequenceLength", [_ROWS], {}),
 )
 
@@ -214,6 +219,15 @@ def forms_in_version(seeds, opset):
     return list(forms.values())
 
 
+def covering(forms, count):
+    """The first few, and any other that has an input which those before it lack."""
+    chosen = forms[:count]
+    for form in forms[count:]:
+        if not set(form.feeds) <= {name for other in chosen for name in other.feeds}:
+            chosen.append(form)
+    return chosen
+
+
 def type_variables(variant):
     """The element types that each of the schema's variables allows."""
     variables = {}
@@ -269,13 +283,21 @@ def _retyped(variant, variable, dtype):
             return variant
     if variant.op_type in ("Cast", "CastLike") and variable == "T2":  # a float out of range has no defined result
         inputs = (converted(np.arange(4) % 2, inputs[0].dtype), *inputs[1:])
+    if variant.op_type == "DequantizeLinear" and "float" in inputs[0].dtype.name:  # which has no zero point but 0
+        inputs = (*inputs[:2], *map(np.zeros_like, inputs[2:]))
     return replace(variant, inputs=inputs, attributes=attributes, change=f"{variable}={dtype.name}")
 
 
 def on_each_type(variant):
     for variable, allowed in type_variables(variant).items():
         changed = (_retyped(variant, variable, dtype) for dtype in allowed)
-        yield from (x for x in changed if x is not variant)
+        for x in changed:
+            if variant.op_type == "BitCast":  # the other side must be as wide
+                other = "T2" if variable == "T1" else "T1"
+                pairs = (replace(_retyped(x, other, dtype), change=x.change) for dtype in allowed)
+                yield from itertools.islice(filter(Variant.inferred_outputs, pairs), 1)
+            elif x is not variant:
+                yield x
 
 
 def with_all_outputs(variant):

@@ -119,3 +119,12 @@ def test_bit_cast_keeps_every_bit_of_a_nan(device, source, target, is_constant):
 )
 def test_wrong_nodes_are_refused(device, message, name, attributes):
     refuses(device, message, name, random(2), opset=26, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [(ml_dtypes.float8_e5m2, [-8, 7]), (ml_dtypes.float4_e2m1fn, [-6, 6]), (ml_dtypes.float8_e8m0fnu, [1, 4])],
+)
+def test_small_floats_reach_the_ends_of_a_small_integer(device, dtype, values):
+    got = run(device, "Cast", np.array(values, np.float32).astype(dtype), to=TensorProto.INT4)
+    assert got.astype(int).tolist() == values

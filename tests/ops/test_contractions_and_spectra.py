@@ -119,3 +119,9 @@ def test_one_plan_takes_the_stft_of_any_length(device):
 )
 def test_a_wrong_node_is_refused(device, message, op_type, operands, attributes):
     refuses(device, message, op_type, *operands, **attributes)
+
+
+def test_einsum_of_many_operands(device):
+    factors = [np.float32([1.01, -1]), *[Fixed(np.float32([1.01, -1]))] * 100]
+    got = run(device, "Einsum", *factors, equation=",".join("i" * len(factors)) + "->i")
+    assert_same(got, factors[0] ** len(factors))
