@@ -72,3 +72,10 @@ def test_quantised_projections_of_fused_attention(device):
         nodes += [node("DequantizeLinear", f"{name}_codes scale", f"{name}_w"), node("MatMul", f"a {name}_w", name)]
     nodes.append(node("Attention", "q k v", "y", q_num_heads=2, kv_num_heads=2))
     check(model_of(nodes, feeds, constants, opset=23), feeds, device, 6e-3, precision="tf32")
+
+
+def test_integer_sums_are_not_stored_in_float16(device):
+    feeds = {"x": np.full((9, 16), 255, np.uint8)}
+    nodes = [node("MatMulInteger", "x w", "sums"), node("Cast", "sums", "wide", to=1), node("Mul", "wide scale", "y")]
+    model = model_of(nodes, feeds, {"w": np.full((16, 16), 127, np.int8), "scale": np.float32(2**-14)})
+    check(model, feeds, device, precision="fp16", disable=["fusion"])

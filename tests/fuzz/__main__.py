@@ -32,7 +32,10 @@ def parse_arguments():
     parser.add_argument("--asan", action="store_true", help="build host kernels with AddressSanitizer")
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each failing model and its inputs here")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.asan and arguments.device != "host":
+        parser.error("--asan needs --device host")
+    return arguments
 
 
 def fuzz(arguments):

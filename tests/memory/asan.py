@@ -8,6 +8,7 @@ Misaligned accesses, which only a GPU would refuse, and indices outside shared a
 import contextlib
 import ctypes
 import functools
+import os
 import subprocess
 import tempfile
 import threading
@@ -22,6 +23,7 @@ from onnxgpu.runtime.workspace import Instance
 from tests.memory.places import place_of, tracked
 
 GUARD_BYTES = 1 << 16
+_SUPPORT = "asan_support"
 _FLAGS = ("-fsanitize=address,alignment,bounds", "-fsanitize-recover=all", "--param=asan-globals=0")
 
 
@@ -34,6 +36,8 @@ def sanitized():
     watch = _Watch()
     with (
         mock.patch.object(HostCompiler, "_FLAGS", (*HostCompiler._FLAGS, *_FLAGS)),
+        mock.patch.object(HostCompiler, "_LINKING", (*HostCompiler._LINKING, f"-l{_SUPPORT}")),
+        mock.patch.dict(os.environ, LIBRARY_PATH=_support_folder().name),
         mock.patch.object(HostDevice, "_allocate", watch.guarding(HostDevice._allocate)),
         mock.patch.object(HostDevice, "prepare", watch.fencing(HostDevice.prepare)),
         mock.patch.object(arguments, "pack", watch.noting_buffers(arguments.pack)),
@@ -43,11 +47,17 @@ def sanitized():
 
 
 @functools.cache
+def _support_folder():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
 def _runtime():
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("asan_support.cpp"), Path(folder, "support.so")
-        subprocess.run([HostCompiler().command[0], "-shared", "-fPIC", source, "-lasan", "-o", library], check=True)
-        runtime = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    """Only kernels link to it: in the global scope, it would take over `new` in libraries that are loaded later."""
+    source, library = Path(__file__).with_name("asan_support.cpp"), Path(_support_folder().name, f"lib{_SUPPORT}.so")
+    options = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
+    subprocess.run([HostCompiler().command[0], *options, source, "-lasan", "-o", library], check=True)
+    runtime = ctypes.CDLL(str(library))
     runtime["__asan_init"]()
     runtime.fence.argtypes = runtime.admit.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
     return runtime

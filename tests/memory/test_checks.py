@@ -1,5 +1,6 @@
 """Faults that change no answer in a plain run, and that poison or AddressSanitizer must show."""
 
+import ctypes
 import dataclasses
 
 import numpy as np
@@ -31,9 +32,21 @@ def plant(monkeypatch, statement):
     monkeypatch.setattr(KernelWriter, "launch", planted)
 
 
-def test_a_right_plan_passes_both(device):
-    with poisoned(), sanitized():
+@pytest.fixture
+def no_gpu(device):
+    if device != "host":
+        pytest.skip("AddressSanitizer and the CUDA driver reserve the same addresses")
+
+
+def test_a_right_plan_survives_poison(device):
+    with poisoned():
         run(device)
+
+
+def test_a_right_plan_passes_the_sanitizer_which_leaves_other_libraries_alone(no_gpu):
+    with sanitized():
+        run()
+    assert not hasattr(ctypes.CDLL(None), "__asan_init")
 
 
 def test_poison_shows_a_buffer_that_is_read_after_its_lifetime(monkeypatch, device):
@@ -67,7 +80,7 @@ def test_poison_shows_a_read_of_memory_that_nothing_wrote(monkeypatch, device):
         ("SHARED float tile[4]; volatile int i = 4; volatile float x = tile[i];", "outside a local or shared array"),
     ],
 )
-def test_the_sanitizer_shows_a_stray_access(monkeypatch, statement, finding):
+def test_the_sanitizer_shows_a_stray_access(no_gpu, monkeypatch, statement, finding):
     plant(monkeypatch, statement)
     with sanitized(), pytest.raises(StrayAccessError, match=finding):
         run()

@@ -28,7 +28,8 @@ def attention_layer(b):
     if b.chance(0.25):
         query, key = _rotated(b, query), _rotated(b, key)
     if b.chance(0.35):
-        past = [*b.shape(key)[:2], b.free_size if b.free_size and b.chance(0.5) else b.size(), size]
+        length = b.some_free_size([0, 1, 7, 15, 16, 33, 64]) if b.free_size and b.chance(0.7) else b.size()
+        past = [*b.shape(key)[:2], length, size]
         key, value = (b.add("Concat", b.fresh(past, is_weight=False), each, axis=2) for each in (key, value))
     if key_heads != heads and b.chance(0.7):
         key, value = (_inner(b, "Tile", each, b.constant([1, heads, 1, 1])) for each in (key, value))
