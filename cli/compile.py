@@ -84,7 +84,9 @@ def compile(
     start = time.perf_counter()
     model = load(model_path)
     requests = list(itertools.islice(_requests(request, sample_files), MOST_SAMPLES + 1))
+    arches = [name.strip() for names in arch for name in names.split(",") if name.strip()]
     if model.bundle is not None:
+        arches = arches or [build.arch for build in model.bundle.manifest.builds]
         requests = _saved_requests(model.bundle.manifest, requests)
         cover = {x.dimension: (x.low, x.high) for build in model.bundle.manifest.builds for x in build.spans} | cover
     notices: dict[str, None] = {}
@@ -95,7 +97,6 @@ def compile(
         [output], [*model.files, *plugin_files(), *(path for sample in samples for path in sample.paths)]
     )
 
-    arches = [name.strip() for names in arch for name in names.split(",") if name.strip()]
     with samples[0].blaming_default_sizes(), settings.open(model, is_quiet=True, fetch=fetch) as session:
         if session.device.notice and not arches:
             notice("there is no GPU, so this bundle is for the host; to build for one, add --arch, as in --arch sm_90a")

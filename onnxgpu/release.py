@@ -19,6 +19,7 @@ def identity_of(package: Path) -> str:
     for folder, subfolders, files in os.walk(package, followlinks=True):
         subfolders[:] = sorted(name for name in subfolders if name.isidentifier() and name != "__pycache__")
         for name in sorted(name for name in files if name.endswith(_SOURCES) and not name.startswith(".")):
-            contents = Path(folder, name).read_bytes()
-            digest.update(f"{Path(folder, name).relative_to(package)}\0{len(contents)}\0".encode() + contents)
+            with open(f"{folder}/{name}", "rb") as file:  # not pathlib, which would take longer than all the rest
+                contents = file.read()
+            digest.update(f"{folder.removeprefix(str(package))}/{name}\0{len(contents)}\0".encode() + contents)
     return digest.hexdigest()

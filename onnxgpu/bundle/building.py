@@ -28,9 +28,17 @@ class Built:
 
 
 def build_for(
-    target: Target, own: Planner, runtime: Runtime, examples: Sequence[Example], bounds: Mapping[str, Bounds | None]
+    target: Target,
+    own: Planner,
+    runtime: Runtime,
+    examples: Sequence[Example],
+    bounds: Mapping[str, Bounds | None],
+    earlier: Build | None,
 ) -> Built:
-    """`own` is the session's planner. For the session's device, all that it has planned so far is kept."""
+    """`own` is the session's planner. For the session's device, all that it has planned so far is kept.
+
+    So is the build `earlier`, if the session runs on one.
+    """
     if target == runtime.device.target:
         planner, runner, compiler = own, own, runtime.device.compiler
     elif own.options.tune:
@@ -42,7 +50,7 @@ def build_for(
 
     spaces = [Space(own.graph, example.feeds, bounds) for example in examples]
     rehearsal = Rehearsal(planner, runner, runtime)
-    coverage = Coverage(rehearsal)
+    coverage = Coverage(rehearsal, earlier if planner is own else None)
     for example in examples:
         # A session's own runs have their plans, and `bind` can use those too.
         is_planned = example.values is None and planner is own
@@ -66,7 +74,7 @@ def build_for(
     members |= kernel_members(target.arch, binaries, compiler.suffix)
     build = Build(
         target.arch,
-        target.multiprocessors,
+        planner.options.target.multiprocessors,
         max((kernel.shared_bytes for kernel in kernels), default=0),
         len(plans),
         len(binaries),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from onnxgpu.bundle.dimensions import Point, Space
-from onnxgpu.bundle.manifest import Span
+from onnxgpu.bundle.manifest import Build, Span
 from onnxgpu.bundle.rehearsal import Example, Rehearsal
 from onnxgpu.errors import CompilerError, Error
 from onnxgpu.ir import compiled
@@ -18,9 +18,9 @@ MOST_VISITS = 128
 
 
 class Coverage:
-    def __init__(self, rehearsal: Rehearsal) -> None:
+    def __init__(self, rehearsal: Rehearsal, earlier: Build | None) -> None:
         self._rehearsal, self._planner = rehearsal, rehearsal.planner
-        self.spans: dict[Span, None] = {}
+        self.spans: dict[Span, None] = dict.fromkeys(earlier.spans if earlier else ())
         self.gaps: dict[str, None] = {}
 
     def cover(self, example: Example, space: Space) -> None:
@@ -46,7 +46,8 @@ class Coverage:
                 continue
             is_full = len(plans) >= MOST_PLANS and not any(compiled.all_hold(x.guards)(values) for x in plans)
             if is_full or refusals >= MOST_REFUSALS or len(settled) >= MOST_VISITS:
-                self.gaps[f"some sizes from {space.describe(point)} on: they would take too many plans"] = None
+                where = f"{space.describe(point)} and some sizes further from the sample"
+                self.gaps[f"{where}, as they would take too many plans; cover narrower ranges"] = None
                 return
             guards, is_planned = self._visit(example, space, point)
             refusals += not is_planned

@@ -30,6 +30,9 @@ class Dimension:
     low: int = 1
     high: int = 1
 
+    def clamped(self, size: int) -> int:
+        return min(max(size, self.low), self.high)
+
     def landmarks(self) -> list[int]:
         near_powers = (2**power + step for power in range(self.high.bit_length() + 1) for step in (-1, 0, 1))
         return self._within({*range(10), self.sample, *near_powers})
@@ -85,7 +88,7 @@ class Space:
         return ", ".join(f"{x.label}={size}" for x, size in zip(self.dimensions, point, strict=True))
 
     def probes(self) -> list[Point]:
-        """All points if they are few. Small ones come first, since tiles are chosen at the size that is planned."""
+        """All points if they are few. Those near the sample come first, as the plans may not suffice for all."""
         if math.prod(x.high - x.low + 1 for x in self.dimensions) <= MOST_PROBES:
             points = set(itertools.product(*(range(x.low, x.high + 1) for x in self.dimensions)))
         else:
@@ -93,22 +96,28 @@ class Space:
             points = set(self._lines(landmarks))
             if math.prod(map(len, landmarks)) <= MOST_PROBES:
                 points.update(itertools.product(*landmarks))
+            nearby = [(x.clamped(x.sample // 4), x.clamped(4 * x.sample)) for x in self.dimensions]
             for _ in range(MOST_PROBES // 2):
+                points.add(tuple(_log_uniform(draw, *bounds) for bounds in nearby))
                 points.add(tuple(map(draw.choice, landmarks)))
                 points.add(tuple(_log_uniform(draw, x.low, x.high) for x in self.dimensions))
-        return sorted(points, key=_by_volume)
+        return sorted(points, key=self._remoteness)
 
     def ladder(self) -> list[Point]:
         """A few points, for plans whose guards cannot be told from the inputs' sizes."""
-        return sorted(set(self._lines([x.ladder() for x in self.dimensions])), key=_by_volume)
+        return sorted(set(self._lines([x.ladder() for x in self.dimensions])), key=self._remoteness)
+
+    def _remoteness(self, point: Point) -> tuple[float, Point]:
+        ratios = ((size + 1) / (x.sample + 1) for x, size in zip(self.dimensions, point, strict=True))
+        return math.hypot(*map(math.log, ratios)), point
 
     def _lines(self, sizes: list[list[int]]) -> Iterator[Point]:
         """Each dimension alone from the sample, and all of them together."""
-        start = [min(max(x.sample, x.low), x.high) for x in self.dimensions]
+        start = [x.clamped(x.sample) for x in self.dimensions]
         for position, choices in enumerate(sizes):
             for size in choices:
                 yield (*start[:position], size, *start[position + 1 :])
-                yield tuple(min(max(size, x.low), x.high) for x in self.dimensions)
+                yield tuple(x.clamped(size) for x in self.dimensions)
 
 
 def _terms(dimension: Dimension) -> list[str]:
@@ -117,10 +126,6 @@ def _terms(dimension: Dimension) -> list[str]:
 
 def _symbols(dimension: Dimension) -> list[str]:
     return [size_name(*axis) for axis in dimension.axes]
-
-
-def _by_volume(point: Point) -> tuple[int, Point]:
-    return math.prod(size or 1 for size in point), point
 
 
 def _log_uniform(draw: random.Random, low: int, high: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxgpu import release
 from onnxgpu.bundle import BundleWarning
@@ -35,6 +35,9 @@ def open_bundle(archive: Archive, options: SavedOptions, planner: Planner, devic
     build = next((x for x in manifest.builds if x.arch == arch), None)
     misfit = _misfit(manifest, build, options, planner.graph, planner.options)
     if build is not None and misfit is None:
+        # Plans that are made later then come to the same tiles, and often find their kernels in the bundle.
+        target = replace(device.target, multiprocessors=max(1, build.multiprocessors))
+        planner.options = replace(planner.options, target=target)
         planner.shelf = BundledPlans(archive, arch, planner.graph)
         why = "the bundle lacks kernels for these sizes, this path through the model, or profiling"
         device.compiler = BundledCompiler(device.compiler, archive, arch, why)

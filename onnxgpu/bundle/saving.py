@@ -62,16 +62,20 @@ def save(
     packed = pack(model, source)
     examples = _examples(model, execution, wishes.samples, needs_one=targets != [runtime.device.target])
 
-    builds = [build_for(target, planner, runtime, examples, bounds) for target in targets]
+    # A session that runs on a bundle's plans passes them on, with what is known of them.
+    old = model.bundle.manifest if model.bundle and planner.shelf is not None else Manifest(FORMAT)
+    earlier = next((x for x in old.builds if x.arch == runtime.device.target.arch), None)
+    builds = [build_for(target, planner, runtime, examples, bounds, earlier) for target in targets]
     read_inputs = {name for built in builds for name in built.read_inputs}
-    kept_operators = model.bundle.manifest.operators if model.bundle and planner.shelf is not None else {}
+    samples = [_described(example, read_inputs) for example in examples]
+    samples += [x for x in old.samples if x not in samples and runtime.device.target in targets]
     manifest = Manifest(
         FORMAT,
         _version(),
         release.identity(),
         dataclasses.replace(options, dynamic=tuple(dict.fromkeys((*options.dynamic, *wishes.cover)))),
-        kept_operators | fingerprints(graph),
-        tuple(_described(example, read_inputs) for example in examples),
+        old.operators | fingerprints(graph),
+        tuple(samples),
         tuple(built.build for built in builds),
     )
     members: dict[str, Sequence[archive.Piece]] = {

@@ -54,6 +54,7 @@ def test_a_bundle_saved_again_keeps_the_plans_that_did_not_run(bundle, tmp_path,
     with no_compiler():
         saved(again, bundle, device)
     saved(tmp_path / "more.ogpu", again, device, *more)
+    assert [x.shapes["x"][0] for x in load(tmp_path / "more.ogpu").bundle.manifest.samples] == [5, 2]
     check_served(tmp_path / "more.ogpu", SCALING, device, X, *more)
 
 
@@ -97,8 +98,21 @@ def test_every_band_of_the_guards_is_found_and_refused_sizes_are_passed_over(ste
 
 def test_a_range_that_takes_too_many_plans_is_reported(stepped, path, device, monkeypatch):
     monkeypatch.setattr("onnxgpu.bundle.coverage.MOST_PLANS", 2)
-    with pytest.warns(onnxgpu.BundleWarning, match="no plan for some sizes from n=20 on"):
+    with pytest.warns(onnxgpu.BundleWarning, match="no plan for n=20 and some sizes further from the sample"):
         saved(path, stepped, device, {"x": random(6)}, dynamic="n")
+
+
+def test_a_size_without_a_plan_runs_if_its_kernels_are_there(path, device, monkeypatch):
+    def lowering(x):
+        bool(x.shape[0] < 10)  # a guard that changes no kernel
+        return build.generate(x.shape, lambda i: -x[i])
+
+    monkeypatch.setitem(registry.LOWERINGS, ("", "Neg"), {1: lowering})
+    proto = model_of([node("Neg", "x", "y")], {"x": random(1)}, free={"x": ["n"]})
+    saved(path, proto, device, {"x": random(5)}, cover={"n": (1, 9)}, multiprocessors=3)
+    with no_compiler(), onnxgpu.Session(path, device=device) as session:
+        np.testing.assert_array_equal(session.run(None, {"x": random(11)})[0], -random(11))
+        assert (session.statistics.plans, session._planner.options.target.multiprocessors) == (1, 3)
 
 
 def test_a_dimension_that_is_a_sum_follows_its_terms():
