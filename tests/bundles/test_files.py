@@ -185,11 +185,10 @@ def resealed(data):
     return body + archive._tail(archive._chunk_digests(memoryview(body)))
 
 
-@pytest.mark.parametrize("seed", [1])
-def test_the_reader_survives_damage_under_a_good_checksum(seed, path, device):
+def test_the_reader_survives_damage_under_a_good_checksum(path):
     feeds = {"x": with_positives(7)}
-    saved(path, SELECTING, device, feeds)
-    members, draw, refused = members_of(path), randomness.Random(seed), 0
+    saved(path, SELECTING, "host", feeds)
+    members, draw, refused = members_of(path), randomness.Random(1), 0
     members = {
         name: x if name.endswith((".json", ".onnx")) else x[:100] for name, x in members.items()
     }  # none is loaded here
@@ -206,7 +205,7 @@ def test_the_reader_survives_damage_under_a_good_checksum(seed, path, device):
             contextlib.suppress(onnxgpu.ModelError, onnxgpu.UnsupportedError),
             warnings.catch_warnings(action="ignore"),
         ):
-            with onnxgpu.Session(copy, device=device) as session:
+            with onnxgpu.Session(copy, device="host") as session:
                 if isinstance(shelf := session._planner.shelf, BundledPlans):
                     session._planner.recall({"x": Feed.describe(feeds["x"])}, False)
                     list(shelf)

@@ -45,7 +45,12 @@ def simulate(monkeypatch, tmp_path):
         monkeypatch.setattr("onnxgpu.runtime.tensor_maps.api", driver.api)
         driver.api().cuModuleLoadData = lambda binary: (loaded.append(binary) or OK, 1)
         encoded = SimpleNamespace(getPtr=lambda: ctypes.addressof(descriptor))
-        driver.api().cuTensorMapEncodeTiled = lambda *_: (OK, encoded)
+
+        def encode(element, rank, address, *_):
+            descriptor[:8] = address.to_bytes(8, "little")
+            return OK, encoded
+
+        driver.api().cuTensorMapEncodeTiled = encode
         return loaded
 
     return start
@@ -64,6 +69,16 @@ def test_cubins_built_with_no_gpu_reach_the_driver_with_no_nvrtc(path, simulate,
         assert (session.statistics.plans, session.bundle.build.multiprocessors) == (0, 132)
         assert {"wgmma", "copy"} <= {kernel.family for kernel in session.device._functions}
     assert len(loaded) >= 2 and all(x.startswith(b"\x7fELF") and x in members_of(path).values() for x in loaded)
+
+
+def test_a_range_is_covered_for_tensor_cores(path, simulate):
+    simulate(is_compiling=True)
+    saved(path, PRODUCT, "host", rows(8), cover={"n": (1, 40_000)}, arch="sm_90a", multiprocessors=20)
+    with onnxgpu.Session(path, device="cuda") as session:
+        for count in (3000, 1, 8, 100, 40_000):
+            session.run(None, rows(count))
+        assert (session.statistics.plans, session.statistics.compiled_kernels) == (0, 0)
+        assert session.bundle.build.plans > 3
 
 
 def test_each_device_takes_its_own_build(path, simulate):
