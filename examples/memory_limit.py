@@ -13,7 +13,7 @@ import onnxgpu
 def main(path: str, limit: str, device: str = "auto") -> None:
     with onnxgpu.Session(path, device=device, memory_limit=int(limit), arena_growth="exact") as session:
         (given,) = session.get_inputs()
-        for batch in (2**power for power in range(12)):
+        for batch in (2**power for power in range(16)):
             try:
                 session.run(None, {given.name: np.zeros((batch, *(given.shape or [])[1:]), np.float32)})
             except onnxgpu.OutOfMemoryError as refusal:  # nothing has run, and the session can go on

@@ -32,7 +32,7 @@ from onnxgpu.runtime.device import Memory
 from onnxgpu.runtime.workspace import Instance, Runtime, Workspace
 
 MOST_REMEMBERED_STEPS = 1024
-_NOWHERE = Memory(0, 0, None)
+_TO_BE_LENT = Memory(0, 1 << 63, None)
 _GENERATOR: Slot = ("input", RANDOM_STATE)
 
 
@@ -269,7 +269,7 @@ class Execution:
             for position, elements in formulas.known.items()
         }
         results = tuple(zip(formulas.results, shapes, strict=True))
-        return Step(instance, instance.layout.demand(values), results, dict(values), known, formulas.is_plain)
+        return Step(instance, self.workspace.demand(instance, values), results, dict(values), known, formulas.is_plain)
 
     def _start_generator(self) -> None:
         """Each execution counts its runs from a start of its own, so that no two draw the same numbers."""
@@ -281,20 +281,21 @@ class Execution:
         """Only a graph that reads its addresses from the table can work in the caller's arrays."""
         instance, lent, spare = step.instance, self._lent, 0
         segment, may_move = instance.segment, instance.layout.may_move
-        if _formulas(segment).draws_numbers and _GENERATOR not in self.workspace.slots:
+        formulas = _formulas(segment)
+        if formulas.draws_numbers and _GENERATOR not in self.workspace.slots:
             self._start_generator()
         if lent and not may_move:
             self._waiting |= {slot: Borrowed(memory, dtypes.UINT8, (memory.nbytes,)) for slot, memory in lent.items()}
             lent.clear()
         arriving = {slot: array.nbytes for slot, array in self._waiting.items()}
         if self._lends_outputs and segment.is_last:
-            sizes = [math.prod(shape) * result.dtype.itemsize for result, shape in step.results]
+            sizes = step.demand.slot_bytes[: len(step.results)]
             spare = sum(aligned(nbytes or 1) for nbytes in sizes) if self.runtime.memory_limit is not None else 0
             if may_move and step.is_plain:
-                slots = _formulas(segment).result_slots
+                slots = formulas.result_slots
                 if spare:  # so that a refusal comes first, and names all that is needed
                     self.workspace.place(
-                        instance, step.demand, step.values, lent | dict.fromkeys(slots, _NOWHERE), arriving, spare
+                        instance, step.demand, step.values, lent | dict.fromkeys(slots, _TO_BE_LENT), arriving, spare
                     )
                 lent.update(zip(slots, self.runtime.device.pool.lend(sizes), strict=True))
                 spare = 0

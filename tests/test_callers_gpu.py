@@ -197,7 +197,7 @@ def test_cupys_arrays_go_in_and_out_on_another_librarys_stream(library):
     else:
         (gpu := pytest.importorskip(library).Device()).set_current()
         stream, context = gpu.create_stream(), gpu.context
-        current = cupy.cuda.ExternalStream(int(stream.handle))
+        current = cupy.cuda.Stream.from_external(stream)
     with onnxgpu.Session(MODEL, precision="fp32", context=context, stream=stream) as session, current:
         assert session.device.stream == current.ptr
         x, y = cupy.asarray(X), cupy.zeros((256, 256), cupy.float32)

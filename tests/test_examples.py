@@ -81,9 +81,9 @@ def test_threads_and_processes_give_the_same_labels(classifier, device):
 
 
 def test_batches_grow_until_the_memory_limit_refuses_one(classifier, device):
-    *fitting, refused, closed = map(numbers_in, lines_of("memory_limit.py", classifier, 400_000, device))
-    assert len(fitting) > 1 and all(0 < nbytes <= 400_000 for _, nbytes in fitting)
-    assert refused[0] == 2 * fitting[-1][0] and refused[1] > refused[2] == 400_000
+    *fitting, refused, closed = map(numbers_in, lines_of("memory_limit.py", classifier, 4_000_000, device))
+    assert len(fitting) > 1 and all(0 < nbytes <= 4_000_000 for _, nbytes in fitting)
+    assert refused[0] == 2 * fitting[-1][0] and refused[1] > refused[2] == 4_000_000
     assert closed == [0]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ class Demand(NamedTuple):
 
 
 class Layout:
-    """Numbers a segment's buffers, the slots first and then the scratch ones. Constants are not among them."""
+    """Numbers a segment's buffers: its results, its other slots, and its scratch buffers. Constants are left out."""
 
     def __init__(self, segment: Segment, reuses: bool) -> None:
         launches, self._reuses = segment.launches, reuses
@@ -54,20 +54,20 @@ class Layout:
         self._stacking: arena.Stacking | None = None
         self._offsets, self._total, self._waste = np.zeros(0, np.int64), 0, 1.0
 
-    def demand(self, values: Values) -> Demand:
-        """A packing serves until a buffer outgrows its place."""
+    def demand(self, values: Values, arena_bytes: int) -> Demand:
+        """A packing serves until a buffer outgrows its place. `arena_bytes` is what the arena has now."""
         sizes = self._scratch_sizes(values)
         if not all(map(operator.le, sizes, self._room)):
-            self._arrange([arena.aligned(max(int(size), 0)) for size in sizes])
-        slot_bytes = (*map(int, self._slot_sizes(values)), 0)
-        return Demand([slot_bytes[number] for number in self._slot_size_numbers], self._total, self._offsets)
+            self._arrange([arena.aligned(max(int(size), 0)) for size in sizes], arena_bytes)
+        slot_bytes: tuple[Any, ...] = (*self._slot_sizes(values), 0)
+        return Demand(list(map(slot_bytes.__getitem__, self._slot_size_numbers)), self._total, self._offsets)
 
     def live_bytes(self, values: Values) -> int:
         """Of the largest set of scratch buffers that are live together."""
         sizes = self._scratch_sizes(values)
         return arena.most_live(list(self._spans.values()), [int(sizes[x]) for x in self._scratch_size_numbers])
 
-    def _arrange(self, room: Sequence[int]) -> None:
+    def _arrange(self, room: Sequence[int], arena_bytes: int) -> None:
         spans, sizes = list(self._spans.values()), [room[number] for number in self._scratch_size_numbers]
         live = arena.most_live(spans, sizes)
         offsets, total = self._stacking.offsets_for(sizes) if self._stacking else ([], 0)
@@ -76,6 +76,12 @@ class Layout:
             offsets, self._waste = [packed[buffer] for buffer in self._spans], total / max(live, 1)
             if self._reuses and any(buffer.nbytes.symbolic for buffer in self._spans):
                 self._stacking = arena.Stacking(spans, offsets, sizes)
+        if self._stacking is not None and 0 < total < arena_bytes:
+            # What has grown is likely to grow again, so it gets the arena's spare room.
+            units = [size * arena_bytes // total // arena.ALIGNMENT for size in room]
+            pairs = zip(room, self._room, units, strict=True)
+            room = [unit * arena.ALIGNMENT if size > before else size for size, before, unit in pairs]
+            offsets, total = self._stacking.offsets_for([room[number] for number in self._scratch_size_numbers])
         # No device has such an arena, so a run that needs one is refused before it looks at the offsets.
         self._offsets = np.array(offsets if total < 1 << 62 else [], np.int64)
         self._room, self._total = room, total

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -56,13 +56,13 @@ class Pool:
     def lend(self, sizes: Sequence[int]) -> list[Memory]:
         if self._returned:
             self._take_back()
-        counts = Counter(sizes)
-        self._most_asked = max(self._most_asked, self._asked + sum(aligned(x or 1) * n for x, n in counts.items()))
-        lent = {nbytes: self._idle_blocks(nbytes, counts[nbytes]) for nbytes in sorted(counts, reverse=True)}
+        counts = {nbytes: sizes.count(nbytes) for nbytes in sorted(set(sizes), reverse=True)}
+        self._most_asked = max(self._most_asked, self._asked + sum([aligned(x or 1) * n for x, n in counts.items()]))
+        lent = {nbytes: self._idle_blocks(nbytes, count) for nbytes, count in counts.items()}
         for nbytes, blocks in lent.items():
             if len(blocks) < counts[nbytes]:
                 blocks += self._new_blocks(nbytes, counts[nbytes] - len(blocks))
-        return [lent[nbytes].pop() for nbytes in sizes]
+        return list(map(list.pop, map(lent.__getitem__, sizes)))
 
     def _room(self) -> int:
         return self.growth(self._most_asked, self._most_asked)

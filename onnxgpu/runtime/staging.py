@@ -15,6 +15,7 @@ from onnxgpu.runtime.driver import Context, api, check
 
 CHUNK_BYTES = 1 << 20  # the engine moves one chunk while the processor copies the next
 MOST_BYTES = 32 << 20
+_SMALL_BYTES = 1 << 14  # below which making NumPy's views costs more than another copy
 
 
 class Pinned:
@@ -22,6 +23,7 @@ class Pinned:
         self.address = int(check(api().cuMemHostAlloc(nbytes, api().CU_MEMHOSTALLOC_DEVICEMAP)))
         context.own(self, api().cuMemFreeHost, self.address)
         self.bytes = bytes_at(self.address, nbytes)
+        self.view = self.bytes.data
 
 
 class Staging:
@@ -33,21 +35,27 @@ class Staging:
         self._used = 0
         self._arriving: list[tuple[NDArray[np.uint8], NDArray[np.uint8]]] = []
 
-    def _take(self, nbytes: int) -> tuple[int, NDArray[np.uint8]]:
+    def _take(self, nbytes: int) -> tuple[int, int]:
+        """The space's address and its offset."""
         capacity = len(self._pinned.bytes)
         if self._used + nbytes > capacity:
             self.wait()
             if capacity < MOST_BYTES:
                 self._pinned = Pinned(self._context, min(4 * capacity, MOST_BYTES))
         start, self._used = self._used, self._used + aligned(nbytes)
-        return self._pinned.address + start, self._pinned.bytes[start : start + nbytes]
+        return self._pinned.address + start, start
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
+        if 0 < (nbytes := array.nbytes) <= _SMALL_BYTES:
+            pinned, start = self._take(nbytes)
+            self._pinned.view[start : start + nbytes] = array.tobytes()
+            check(self._api.cuMemcpyHtoDAsync(address, pinned, nbytes, self._stream))
+            return
         source = bytes_of(array)
         for start in range(0, len(source), CHUNK_BYTES):
             chunk = source[start : start + CHUNK_BYTES]
-            pinned, view = self._take(len(chunk))
-            view[:] = chunk
+            pinned, offset = self._take(len(chunk))
+            self._pinned.bytes[offset : offset + len(chunk)] = chunk
             check(self._api.cuMemcpyHtoDAsync(address + start, pinned, len(chunk), self._stream))
 
     def download(self, transfers: Sequence[tuple[int, NDArray[Any]]]) -> None:
@@ -55,9 +63,9 @@ class Staging:
             destination = bytes_of(array)
             for start in range(0, len(destination), CHUNK_BYTES):
                 chunk = destination[start : start + CHUNK_BYTES]
-                pinned, view = self._take(len(chunk))
+                pinned, offset = self._take(len(chunk))
                 check(self._api.cuMemcpyDtoHAsync(pinned, address + start, len(chunk), self._stream))
-                self._arriving.append((chunk, view))
+                self._arriving.append((chunk, self._pinned.bytes[offset : offset + len(chunk)]))
         self.wait()
 
     def wait(self) -> None:

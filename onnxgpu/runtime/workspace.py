@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from onnxgpu.runtime.growth import GROWTHS, Growth
 from onnxgpu.runtime.table import Table
 
 _NEW_TABLE: Slot = ("table", "")
+_MISSING = Memory(0, -1, None)
+_address_of, _nbytes_of = operator.attrgetter("address"), operator.attrgetter("nbytes")
 MOST_INSTANCES = 256
 MOST_RECORDINGS = 64  # of one instance, for the addresses, and the shapes of its callbacks, that it has met
 
@@ -138,29 +141,33 @@ class Workspace:
         self._instances = [*self._instances[1 - MOST_INSTANCES :], instance]
         return instance
 
+    def demand(self, instance: Instance, values: Values) -> Demand:
+        return instance.layout.demand(values, self.slots.get(ARENA, _MISSING).nbytes)
+
     def place(
         self,
         instance: Instance,
         demand: Demand,
         values: Values,
-        lent: Mapping[Slot, Memory],
+        lent: dict[Slot, Memory],
         arriving: Mapping[Slot, int],
         spare: int,
     ) -> bytes:
         """Finds memory for a run of the instance, and for inputs that are `arriving`; and gives the run's table."""
-        layout, slots, needs = instance.layout, self.slots, dict(arriving)
-        needs |= {
-            x: n for x, n in zip(layout.slots, demand.slot_bytes, strict=True) if x not in lent and x not in needs
-        }
-        needs[ARENA] = demand.arena_bytes
-        if instance.table_memory is None:
-            self.provide(
-                needs | {_NEW_TABLE: instance.table.nbytes if instance.table.offsets else 0}, instance.segment, spare
-            )
-            instance.table_memory = slots.pop(_NEW_TABLE)
-        elif any(slot not in slots or slots[slot].nbytes < nbytes for slot, nbytes in needs.items()):
-            self.provide(needs, None, spare)
-        addresses = [(lent.get(slot) or slots[slot]).address for slot in layout.slots]
+        layout, slots = instance.layout, self.slots
+        wanted, sizes = (*layout.slots, ARENA, *arriving), (*demand.slot_bytes, demand.arena_bytes, *arriving.values())
+        found = list(map((slots | lent).get, wanted, itertools.repeat(_MISSING)))
+        if instance.table_memory is None or not all(map(operator.le, sizes, map(_nbytes_of, found))):
+            needs = {slot: nbytes for slot, nbytes in zip(wanted, sizes, strict=True) if slot not in lent}
+            del found  # what is too small is freed before its successor is allocated
+            if instance.table_memory is None:
+                needs[_NEW_TABLE] = instance.table.nbytes if instance.table.offsets else 0
+                self.provide(needs, instance.segment, spare)
+                instance.table_memory = slots.pop(_NEW_TABLE)
+            else:
+                self.provide(needs, None, spare)
+            found = list(map((slots | lent).__getitem__, wanted))
+        addresses = list(map(_address_of, found[: len(layout.slots)]))
         runtime, scratch = self.runtime, demand.offsets + slots[ARENA].address
         return instance.table.contents(runtime.device, values, addresses, scratch, runtime.constants.address)
 
