@@ -235,10 +235,12 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     for (int i = 0; i < STAGES; ++i)
       barrier_init(pipe.full(i), 1), barrier_init(pipe.empty(i), (TAKE_TURNS ? 4 : 4 * GROUPS) << PAIRED);
     if (TAKE_TURNS) barrier_init(pipe.turn(0), 4), barrier_init(pipe.turn(1), 4);
-    if (SPLIT > 1) barrier_init(pipe.partials_arrived(), 1), arrive_expecting(pipe.partials_arrived(), TILE_M * TILE_N * 4);
+    if (SPLIT > 1) barrier_init(pipe.partials_arrived(), 1);
     publish_barriers();
   }
   __syncthreads();
+  // After the barrier, because the whole warp executes an init, and racecheck would see two threads race.
+  if (SPLIT > 1 && threadIdx.x == 0) arrive_expecting(pipe.partials_arrived(), TILE_M * TILE_N * 4);
   if (CLUSTER > 1) cluster_sync();
 
   if (warp >= 4 * GROUPS) {

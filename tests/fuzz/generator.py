@@ -63,7 +63,7 @@ def _tokens(b):
     if b.free_size and b.chance(0.7):
         length = b.free_size = b.some_free_size([1, 2, 7, 8, 9, 16, 17, 31, 32, 40, 65, 70])
     batch = b.some_free_size([1, 2, 3, 4]) if b.free_size and b.chance(0.5) else b.size(3)
-    mix = {"view": [1, 2], "map": [1, 2], "product": [1, 3], "attention": [3, 12], "quantised": [0, 0, 3]}
+    mix = {"view": [1, 2], "map": [1, 2], "product": [1, 3], "attention": [6, 30], "quantised": [0, 0, 10]}
     return [batch, length, b.random.choice(CHANNELS[2:-2])], mix
 
 
@@ -74,7 +74,7 @@ def _images(b):
         for axis in b.random.sample([0, *range(2, len(shape))], b.random.randint(1, 2)):
             shape[axis] = b.some_free_size([3, 4, 5, 7, 8, 9, 12, 17] if axis else [1, 2, 3, 5])
     b.most_elements = 150_000
-    return shape, {"view": [1, 4], "map": [1, 2], "product": [4, 10], "quantised": [0, 0, 6]}
+    return shape, {"view": [1, 4], "map": [1, 2], "product": [4, 10], "quantised": [0, 0, 20]}
 
 
 def _matrix(b):
@@ -82,7 +82,7 @@ def _matrix(b):
     rows = b.some_free_size([1, 2, 9, 60, 64, 65, 140]) if b.free_size else b.random.choice([1, 2, 20, 64, 129, 260])
     b.most_elements = 300_000
     shape = [rows, b.random.choice([96, 200, 256, 333, 520, 1032])]
-    return shape, {"view": [1, 3], "map": [1, 2], "product": [10], "quantised": [0, 6]}
+    return shape, {"view": [1, 3], "map": [1, 2], "product": [10], "quantised": [0, 20]}
 
 
 def _long_rows(b):

@@ -47,15 +47,16 @@ def _attention(*sizes, dtype=HALF, free=None):
     return masked_attention(feeds, free=free), feeds
 
 
-def _products(tier):
+def _products(tier, depth=203, small_depth=21):
     options = {"tier": tier}
     unaligned = "portable" if tier == "portable" else f"{tier} (unaligned rows)"
     free = convolution((2, 32, 7, 5), 32, (3, 3), HALF, free=FREE_IMAGES, pads=[1] * 4)
+    inputs = random(2, 33, small_depth, dtype=HALF), random(2, small_depth, 19, dtype=HALF)
     return [
-        Case(tier, *linear(77, 203, 72, HALF), options),
+        Case(tier, *linear(77, depth, 72, HALF), options),
         Case(unaligned, *linear(70, 72, 131, np.float32), options),
         Case(f"{tier} (free sizes)", *free, options | {"dynamic": ["x"]}),
-        Case(tier, *_one("MatMul", random(2, 33, 21, dtype=HALF), random(2, 21, 19, dtype=HALF)), options),
+        Case(tier, *_one("MatMul", *inputs), options),
     ]
 
 
@@ -88,9 +89,15 @@ def _wgmma_multicast():
     return [Case("wgmma (multicast)", *linear(300, 584, 136, HALF), tile=Tile(2, 1, 128, paired=True))]
 
 
-def _mma():
-    integers = qdq("MatMul", codes(np.uint8, 2, 9, 40), codes(np.int8, 40, 24), 1, (24,), w_zero=1)
-    return [*_products("mma"), Case("mma (int8)", *integers)]
+def _integers(depth):
+    return Case(
+        "mma (int8)", *qdq("MatMul", codes(np.uint8, 2, 9, depth), codes(np.int8, depth, 24), 1, (24,), w_zero=1)
+    )
+
+
+def _partial_chunks():
+    """Rows that end inside a 16-byte chunk, of which cp.async takes the first bytes and fills the rest with zeros."""
+    return [*_products("mma")[::3], _integers(40), Case("attention", *_attention(1, 2, 20, 37, 20))]
 
 
 def _attentions():
@@ -162,7 +169,8 @@ GROUPS = {
     "wgmma-rounds": _wgmma_rounds,
     "wgmma-split": _wgmma_split,
     "wgmma-multicast": _wgmma_multicast,
-    "mma": _mma,
+    "mma": lambda: [*_products("mma", depth=200, small_depth=24), _integers(48)],
+    "partial-chunks": _partial_chunks,
     "attention": _attentions,
     "portable": lambda: _products("portable"),
     "sorts": _sorts,

@@ -5,17 +5,19 @@ import functools
 import pytest
 
 from onnxgpu import loader
+from onnxgpu.free_sizes import free_sizes
 from onnxgpu.plan.options import Options, target_named
 from onnxgpu.planner.feed import Feed
 from onnxgpu.planner.planner import Planner
 from onnxgpu.runtime import compilers, joining
-from onnxgpu.session import _dynamic_sizes
 from tests.launched import VARIANTS, kinds_of
+from tests.memory.poison import poisoned
 from tests.sanitize.__main__ import is_as_expected
 from tests.sanitize.cases import GROUPS
 from tests.sanitize.group import FAULTY, run_case
 
-PLANNED = [group for group in GROUPS if group != "copies"]  # the runtime launches those, and never early
+# The runtime launches the copies, and never early. Partial chunks add no kind of kernel.
+PLANNED = [group for group in GROUPS if group not in ("copies", "partial-chunks")]
 
 
 class ReachedCutError(Exception):
@@ -25,7 +27,7 @@ class ReachedCutError(Exception):
 def first_segment(case):
     graph, segments = loader.load(case.model).graph, []
     options = Options(target_named("sm_90a"), case.options.get("precision", "tf32"), case.options.get("tier", "wgmma"))
-    free = _dynamic_sizes(graph, case.options.get("dynamic", ()))
+    free = free_sizes(graph, case.options.get("dynamic", ()))
     planner = Planner(graph, [info.name for info in graph.outputs], options, free)
     feeds = {name: Feed.describe(x) for name, x in case.feeds.items()}
 
@@ -65,6 +67,12 @@ def test_every_template_and_variant_has_a_case():
     }
     variants = {f"{x} ({name})" for name, (families, _) in VARIANTS.items() for x in families.split()}
     assert variants - set(kernels) == set(GROUPS["copies"]()[0].kinds.split(", "))
+
+
+def test_the_padding_after_a_partial_chunk_reaches_no_answer(device, tensor_cores):
+    with poisoned():
+        for case in GROUPS["partial-chunks"]():
+            run_case(case, device)
 
 
 def test_the_copies_are_launched(device):
