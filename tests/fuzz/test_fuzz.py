@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from onnxgpu.ir import algebra
+from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.expr import FALSE
 from onnxgpu.plan import arena
 from onnxgpu.planner import emit
@@ -75,5 +75,6 @@ def test_index_arithmetic_simplifies_to_the_same_values():
 
 
 def test_a_wrong_simplification_is_caught(monkeypatch):
+    monkeypatch.setattr(scalar, "_index_arithmetic", scalar._index_arithmetic.__wrapped__)  # which remembers nothing
     monkeypatch.setattr(algebra, "is_zero", lambda x, right=algebra.is_zero: FALSE if x.low >= 0 else right(x))
     assert any(Arithmetic(seed).first_error() for seed in range(50))
