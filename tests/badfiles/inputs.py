@@ -28,8 +28,8 @@ _ITEMS = [0, -1, 2**63, -(2**63) - 1, 10**400, 0.5, 1e308, float("nan"), True, N
 
 
 def _array(random):
-    shape = random.choice(_SHAPES)
-    return np.ones(shape, random.choice(_TYPES[: random.choice([1, len(_TYPES)])]), order=random.choice("CF"))
+    shape, dtype = random.choice(_SHAPES), random.choice(_TYPES[: random.choice([1, len(_TYPES)])])
+    return np.ones(shape[:32] if dtype == "O" else shape, dtype, order=random.choice("CF"))  # NumPy pickles no more
 
 
 def _npy(random):
