@@ -29,6 +29,9 @@ _ITEM_TYPES: dict[str, type] = {
     "TYPE_PROTO": ValueInfo,
 }
 
+# Operators without a schema that take a standard one's attributes, with its name, domain and opset.
+_ATTRIBUTES_LIKE = {("com.microsoft", "DynamicQuantizeLSTM"): ("LSTM", "", 14)}
+
 
 @dataclass(frozen=True)
 class _Signature:
@@ -46,9 +49,10 @@ class _Signature:
 def check_node(node: Node) -> None:
     """Raises ModelError where a node contradicts its operator's schema. Operators without one pass."""
     signature = _signature(node.op_type, node.domain, node.opset) or _first_signature(node.op_type, node.domain)
-    if signature is None:
-        return
-    if problem := _arity_problem(node, signature) or _attribute_problem(node, signature):
+    problem = signature and (_arity_problem(node, signature) or _attribute_problem(node, signature))
+    if (like := _ATTRIBUTES_LIKE.get((node.domain, node.op_type))) and (borrowed := _signature(*like)):
+        problem = _attribute_problem(node, borrowed)
+    if problem:
         raise ModelError(f"{node} is not valid at opset {node.opset}: {problem}; export the model again")
 
 

@@ -60,10 +60,11 @@ def only_named_errors():
     except onnxgpu.Error as error:
         assert type(error) not in (onnxgpu.Error, onnxgpu.DeviceError, onnxgpu.CompilerError), str(error)
         assert_printable(str(error))
+        assert "\n*/" not in str(error), "a name starts a line of its own"
 
 
 def assert_printable(text):
-    assert text.replace("\n", "").isprintable() and "\n*/" not in text, f"control codes in {text[:200]!a}"
+    assert text.replace("\n", "").isprintable(), f"control codes in {text[:200]!a}"
 
 
 @dataclass(frozen=True)

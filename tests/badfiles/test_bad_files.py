@@ -44,6 +44,7 @@ def test_the_fuzzer_catches_a_missing_check(monkeypatch):
         (node("Mish", "x x", "y"), 13, "has 2 inputs and takes 1"),
         (node("Dropout", "n", "y"), 21, "has the type int64, and must be float"),
         (node("SplitToSequence", "x x", "y"), 21, "has the type float32, and must be integer"),
+        (node("DynamicQuantizeLSTM", "x", "y", domain="com.microsoft", clip=[1]), 21, "'clip' must be of type FLOAT"),
         (node("Neg\n\x1b[2J", "x", "y"), 21, "control codes"),
     ],
 )
