@@ -191,7 +191,8 @@ def make(
 ) -> Expr:
     """The node as given, not simplified. The range defaults to all of the type."""
     label = attr.hex() if isinstance(attr, float) else attr  # tells -0.0 from 0.0, and makes NaN equal itself
-    key = (op, dtype, args, label, low, high)
+    # A key that held the operands and the tensor would keep them for a collection after the node. The node holds them.
+    key = (op, dtype, low, high, id(attr) if op in ("load", "read") else label, *map(id, args))
     found = _interned.get(key)
     if found is not None:
         return found
