@@ -48,7 +48,8 @@ class _Signature:
 
 def check_node(node: Node) -> None:
     """Raises ModelError where a node contradicts its operator's schema. Operators without one pass."""
-    signature = _signature(node.op_type, node.domain, node.opset) or _first_signature(node.op_type, node.domain)
+    operator = node.op_type, node.domain
+    signature = _signature(*operator, node.opset) or next(iter(_all_versions(*operator)), None)
     problem = signature and (_arity_problem(node, signature) or _attribute_problem(node, signature))
     if (like := _ATTRIBUTES_LIKE.get((node.domain, node.op_type))) and (borrowed := _signature(*like)):
         problem = _attribute_problem(node, borrowed)
@@ -113,10 +114,15 @@ def _signature(op_type: str, domain: str, opset: int) -> _Signature | None:
 
 
 @cache
-def _first_signature(op_type: str, domain: str) -> _Signature | None:
-    """For a node whose operator is newer than its opset, which is run all the same."""
+def _all_versions(op_type: str, domain: str) -> tuple[_Signature, ...]:
+    """For an operator or an attribute from another opset than the node's, which is run all the same."""
     opsets = range(1, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op_type, domain) else ()
-    return next(filter(None, (_signature(op_type, domain, opset) for opset in opsets)), None)
+    return tuple(filter(None, (_signature(op_type, domain, opset) for opset in opsets)))
+
+
+def _kind_at_other_opsets(node: Node, attribute: str) -> str | None:
+    kinds = (signature.attribute_kinds.get(attribute) for signature in _all_versions(node.op_type, node.domain))
+    return next(filter(None, reversed(list(kinds))), None)
 
 
 def _arity_problem(node: Node, signature: _Signature) -> str | None:
@@ -139,7 +145,7 @@ def _attribute_problem(node: Node, signature: _Signature) -> str | None:
         if name not in node.attributes:
             return f"its required attribute {name!r} is missing"
     for name, value in node.attributes.items():
-        kind = signature.attribute_kinds.get(name)
+        kind = signature.attribute_kinds.get(name) or _kind_at_other_opsets(node, name)
         if kind and not _is_of_kind(value, kind):
             return f"its attribute {name!r} must be of type {kind}"
     return None

@@ -42,6 +42,7 @@ def test_the_fuzzer_catches_a_missing_check(monkeypatch):
     [
         (node("Einsum", "- -", "y", equation="i,i"), 21, "inputs are omitted"),
         (node("Mish", "x x", "y"), 13, "has 2 inputs and takes 1"),
+        (node("AveragePool", "x", "y", kernel_shape=[1], dilations=2), 11, "'dilations' must be of type INTS"),
         (node("Dropout", "n", "y"), 21, "has the type int64, and must be float"),
         (node("SplitToSequence", "x x", "y"), 21, "has the type float32, and must be integer"),
         (node("DynamicQuantizeLSTM", "x", "y", domain="com.microsoft", clip=[1]), 21, "'clip' must be of type FLOAT"),
