@@ -4,12 +4,12 @@
 // The generated part supplies Element, chunk_of_query(), chunk_of_key(), chunk_of_value(), fetch_scores(), score(),
 // the epilogue and the sizes.
 #pragma once
+#include "attention_rows.cuh"
 
 constexpr int THREADS = 32 * WARPS * PARTS, STAGE_KEYS = KEYS * PARTS, TILE_M = 16 * SLABS * WARPS, OWN_ROWS = 2 * SLABS;
 constexpr int KEY_PITCH = 16 * KEY_CHUNKS + 16, VALUE_PITCH = 16 * VALUE_CHUNKS + 16;  // odd in chunks: no bank conflicts
 constexpr int QUERY_BYTES = TILE_M * KEY_PITCH, KEY_BYTES = STAGE_KEYS * KEY_PITCH;
 constexpr int STAGE_BYTES = KEY_BYTES + STAGE_KEYS * VALUE_PITCH;
-constexpr int WIDTH = 16 * VALUE_CHUNKS / sizeof(Element);
 
 using Scores = float[SLABS][KEYS / 2];
 using Outputs = float[SLABS][WIDTH / 2];
@@ -75,23 +75,6 @@ template <class T> DEVICE void multiply_values(Outputs& outputs, const Scores& w
   }
 }
 
-template <class Combine> DEVICE float across_row(float x, Combine combine) {
-  x = combine(x, bit_cast<float>(__shfl_xor_sync(~0u, bit_cast<uint32>(x), 1)));
-  return combine(x, bit_cast<float>(__shfl_xor_sync(~0u, bit_cast<uint32>(x), 2)));
-}
-
-struct Softmax {  // of one row, so far. The total is this thread's share.
-  float largest, total;
-
-  // Raises the maximum, and gives what to subtract from scores and what to scale earlier sums by.
-  DEVICE void rise_to(float top, float& shift, float& decay) {
-    shift = top == bit_cast<float>(0xff800000u) ? 0 : top, decay = quick_exp(largest - shift);
-    largest = top, total *= decay;
-  }
-};
-
-DEVICE int register_of(int own_row, int i) { return i / 2 * 4 + own_row % 2 * 2 + i % 2; }
-
 // The first part takes over the others' results, through the memory that held the keys.
 DEVICE void merge_parts(Outputs& outputs, Softmax (&rows)[OWN_ROWS], SharedAddress memory, int part, Index keys) {
   constexpr int PER_ROW = 2 + WIDTH / 4, TEAM = 32 * WARPS;
@@ -110,10 +93,8 @@ DEVICE void merge_parts(Outputs& outputs, Softmax (&rows)[OWN_ROWS], SharedAddre
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
       auto theirs = [&](int i) { return bit_cast<float>(load_word(slot(from, r, i))); };
-      float shift, decay;
-      const float largest = theirs(0);
-      rows[r].rise_to(op_max(rows[r].largest, largest), shift, decay);
-      const float weight = quick_exp(largest - shift);
+      const float largest = theirs(0), decay = rows[r].rise_to(op_max(rows[r].largest, largest));
+      const float weight = quick_exp(largest - rows[r].shift());
       rows[r].total += weight * theirs(1);
 #pragma unroll
       for (int i = 0; i < WIDTH / 4; ++i) outputs[r / 2][register_of(r, i)] = outputs[r / 2][register_of(r, i)] * decay + weight * theirs(2 + i);
@@ -184,10 +165,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     }
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
-      float top = rows[r].largest, shift, decay;
+      float top = rows[r].largest;
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) top = op_max(top, own(r, i));
-      rows[r].rise_to(across_row(top, [](float a, float b) { return op_max(a, b); }), shift, decay);
+      const float decay = rows[r].rise_to(across_row(top, [](float a, float b) { return op_max(a, b); })), shift = rows[r].shift();
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) rows[r].total += own(r, i) = quick_exp(own(r, i) - shift);
 #pragma unroll
@@ -199,19 +180,5 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
   if (!has_rows || part > 0) return;
 
 #pragma unroll
-  for (int r = 0; r < OWN_ROWS; ++r) {
-    // The softmax of a row is NaN if all its scores are minus infinity (the total is 0), or if one is NaN or infinite.
-    const float total = across_row(rows[r].total, [](float a, float b) { return a + b; }), scale = quick_reciprocal(total);
-    const bool is_zeroed = (ZEROES_EMPTY_ROWS && total == 0) || (ZEROES_NAN && total != total);
-#pragma unroll
-    for (int band = 0; band < WIDTH / (4 * LANES); ++band) {
-      const Index vector = 4 * band + threadIdx.x % 4;
-      float values[LANES];
-      take_vector<false>(values, outputs[r / 2], r % 2, band);
-#pragma unroll
-      for (int i = 0; i < LANES; ++i) values[i] = is_zeroed ? 0 : values[i] * scale;
-      if (vector * LANES < s.columns() && row(r) < s.rows())
-        finish(p, s, batch, row(r), vector, values, fetch_columns(p, s, batch, vector), fetch_elements(p, s, batch, row(r), vector));
-    }
-  }
+  for (int r = 0; r < OWN_ROWS; ++r) finish_row(p, s, batch, row(r), outputs[r / 2], r % 2, rows[r]);
 }

@@ -127,6 +127,9 @@ template <int ROW_BYTES> DEVICE uint64 matrix_descriptor(uint32 address, int sla
   return SWIZZLE << 62 | uint64(8 * ROW_BYTES >> 4) << 32 | uint32(slab_bytes >> 4 << 16 | (address & 0x3FFFF) >> 4);
 }
 
+// After a thread's own writes to shared memory, cp.async's among them, and before the barrier.
+DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
@@ -135,6 +138,11 @@ template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group
 template <int COUNT> DEVICE void pin_registers(float (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int COUNT> DEVICE void pin_registers(uint32 (&words)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
 template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

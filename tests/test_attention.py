@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
-from onnxgpu.codegen import attention
+from onnxgpu.codegen import attention, attention_tiles
 from tests.graphs import check, check_session, model_of, node, random
 
 pytestmark = pytest.mark.usefixtures("tensor_cores")
@@ -56,7 +56,7 @@ def test_is_one_launch(device, dtype, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", attention.SHAPES, ids=str)
+@pytest.mark.parametrize("tile", attention_tiles.SHAPES, ids=str)
 def test_every_tile(device, monkeypatch, tile):
     monkeypatch.setattr(attention._Emitter, "tiles", lambda _: [tile])
     feeds = heads(2, 3, 197, 197, 64, np.float16) | {"mask": random(2, 1, 1, 197, dtype=np.float16)}

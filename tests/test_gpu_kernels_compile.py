@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxgpu.codegen import attention, mma, wgmma_tiles
+from onnxgpu.codegen import attention, attention_tiles, mma, wgmma_tiles
 from onnxgpu.planner.planner import size_name
 from onnxgpu.runtime.compilers import Nvrtc
 from onnxgpu.runtime.timing import probed
@@ -66,7 +66,7 @@ def test_every_mma_tile_fits_a_consumer_card(monkeypatch, tile):
     assert kernel.shared_bytes <= 99 * 1024
 
 
-@pytest.mark.parametrize("tile", attention.SHAPES, ids=str)
+@pytest.mark.parametrize("tile", attention_tiles.SHAPES, ids=str)
 def test_every_attention_tile(monkeypatch, tile):
     monkeypatch.setattr(attention._Emitter, "tiles", lambda _: [tile])
     compile_cleanly(*kernels_of(plan_for(*transformer_block(np.float16, rows=8), "sm_90a"), "attention"))

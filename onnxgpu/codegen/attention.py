@@ -1,29 +1,28 @@
-"""Fused attention (kernels/attention.cuh)."""
+"""Fused attention (kernels/attention.cuh and attention_wgmma.cuh)."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from onnxgpu.codegen import cpp
+from onnxgpu.codegen import attention_tiles, cpp
+from onnxgpu.codegen.attention_tiles import Fetches, GroupTile, Tile, Workload
 from onnxgpu.codegen.group import Context, Store
 from onnxgpu.codegen.lanes import Lanes, widest
-from onnxgpu.codegen.mma import SHARED_BYTES, write_chunk
+from onnxgpu.codegen.mma import write_chunk
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.product import ROW_ALIGNMENT, Epilogue, Problem, Product, typical
+from onnxgpu.codegen.wgmma import write_instruction
 from onnxgpu.codegen.writer import PARAMETERS, KernelWriter
 from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import FLOAT32, DType
 from onnxgpu.ir.expr import Expr, index, variable
 from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Index, Tensor, variables_for
-from onnxgpu.ir.traverse import substitute
+from onnxgpu.ir.traverse import substitute, walk
 from onnxgpu.plan.data import Launch
 
 PRODUCTS = "products"  # the name of the placeholder for a query's product with a key
 LARGEST_HEAD = 256
-_OTHER_REGISTERS = 64
-_SUM_REGISTERS = 168  # for outputs, scores and what the scores read
 
 
 class Attention(Product):
@@ -48,37 +47,31 @@ def score_variables(q: Tensor, k: Tensor) -> Index:
     return (*q.variables[:-1], *variables_for(k.extents[-1:], "key"))
 
 
-@dataclass(frozen=True)
-class Tile:
-    warps: int  # with different queries
-    slabs: int  # of 16 queries, for each warp
-    keys: int
-    parts: int = 1  # warps with the same queries and different keys
-
-    @property
-    def rows(self) -> int:
-        return 16 * self.slabs * self.warps
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps * self.parts
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.keys} {self.warps}x{self.parts} warps"
-
-
-# Each in order of preference: for when queries alone fill the device, half fill it, leave most of it idle, or are
-# so few that one warp takes a head's.
-_FOR_MANY = (Tile(4, 2, 32), Tile(4, 1, 32), Tile(4, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
-_FOR_SOME = (Tile(8, 1, 64), Tile(4, 1, 64), Tile(4, 1, 128), Tile(4, 1, 32, 2))
-_FOR_FEW = (Tile(4, 1, 32, 4), Tile(2, 1, 32, 4), Tile(4, 1, 64), Tile(4, 1, 32, 2), Tile(2, 1, 16, 2))
-_FOR_ONE_SLAB = (Tile(1, 1, 16, 8), Tile(1, 1, 32, 4), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
-_FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(1, 1, 16))
-SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_LARGE_HEADS))
-
-
 def _chunks(size: int, multiple: int, element: DType) -> int:
     return (size + -size % multiple) * element.itemsize // ROW_ALIGNMENT
+
+
+class _Score:
+    """For a vector of adjacent keys."""
+
+    def __init__(self, problem: Problem, score: Expr, most_lanes: int) -> None:
+        q, k, _ = problem.product.operands
+        self.lanes = Lanes(min(most_lanes, widest(k.extents[-1], 1)))
+        position = (*problem.batch_position, problem.row, self.lanes.spread("n", k.extents[-1])[1])
+        self.value = substitute(score, score_variables(q, k), position)
+        self.reads = self.lanes.fetchable((self.value,))
+        words = [(problem.row in x.variables, self.lanes.packed_bytes(x) // 4 / self.lanes.count) for x in self.reads]
+        self.fetches = Fetches(sum(n for by_row, n in words if by_row), sum(n for by_row, n in words if not by_row))
+        self.may_mask = self.value.reads or any(x.op == "where" for x in walk((self.value,)))
+
+    def write(self, writer: KernelWriter) -> None:
+        where = f"{PARAMETERS}, Index batch, Index m, Index n"
+        fetched = self.lanes.define_fetch(writer.text, "Score", where, self.reads)
+        header = f"DEVICE void score({where}, float* products, const ScoreValues& scores)"
+        with writer.text.nested(header, {PRODUCTS: "products[{lane}]"}) as body:
+            body.fetched.update(fetched)
+            with self.lanes.loop(body, (self.value,)) as lane:
+                lane.line(f"products[lane] = {lane.value(self.value)};")
 
 
 class _Emitter:
@@ -87,42 +80,28 @@ class _Emitter:
     ) -> None:
         assert isinstance(problem.product, Attention)
         self.context, self.problem, self.product, self.reads = context, problem, problem.product, expressions[:3]
-        q, k, _ = self.product.operands
-        element, self.keys = self.product.element, k.extents[-1]
+        element, self.keys = self.product.element, self.product.operands[1].extents[-1]
         self.epilogue = Epilogue(problem, stores, problem.lanes)
         self.key_chunks = _chunks(problem.channels.attr, 32 // element.itemsize, element)
         self.value_chunks = _chunks(problem.columns.attr, max(16, 4 * problem.lanes), element)
-        self.width = self.value_chunks * ROW_ALIGNMENT // element.itemsize
-        self.lanes = Lanes(min(2, widest(self.keys, 1)))
-        position = (*problem.batch_position, problem.row, self.lanes.spread("n", self.keys)[1])
-        self.score = substitute(expressions[3], score_variables(q, k), position)
-        self.score_reads = self.lanes.fetchable((self.score,))
-
-    def _registers(self, tile: Tile) -> int:
-        fetched = sum(
-            self.lanes.packed_bytes(read) // 4 * (2 * tile.slabs if self.problem.row in read.variables else 1)
-            for read in self.score_reads
+        self.scores = {Tile: _Score(problem, expressions[3], 2), GroupTile: _Score(problem, expressions[3], 8)}
+        self.work = Workload(
+            context.guess(problem.batches),
+            1 if context.assumptions.size(problem.rows) <= 16 else typical(context, problem.rows),
+            self.keys.high,
+            context.guess(self.keys),
+            self.key_chunks,
+            self.value_chunks,
+            self.value_chunks * ROW_ALIGNMENT // element.itemsize,
+            context.options.tier == "wgmma" and element.itemsize == 2,
         )
-        return tile.slabs * (self.width + tile.keys) // 2 + fetched * tile.keys // 4 // self.lanes.count
 
-    def _shared_bytes(self, tile: Tile) -> int:
-        keys = tile.keys * tile.parts * (1 if self.keys.high <= tile.keys * tile.parts else 2)
-        chunks = tile.rows * (self.key_chunks + 1) + keys * (self.key_chunks + self.value_chunks + 2)
-        return max(ROW_ALIGNMENT * chunks, (tile.parts - 1) * tile.rows * (self.width + 8) * 4)
-
-    def tiles(self) -> list[Tile]:
-        rows = 1 if self.context.assumptions.size(self.problem.rows) <= 16 else typical(self.context, self.problem.rows)
-        warps = self.context.guess(self.problem.batches) * -(-rows // 16) / self.context.options.target.multiprocessors
-        shapes = _FOR_ONE_SLAB if rows == 1 else _FOR_FEW if warps < 2 else _FOR_SOME if warps < 8 else _FOR_MANY
-        fitting = [
-            tile
-            for tile in (*shapes, Tile(4, 1, 32))
-            if self._shared_bytes(tile) <= SHARED_BYTES
-            and self._registers(tile) <= _SUM_REGISTERS
-            and (tile.slabs == 1 or -rows % tile.rows <= rows // 8)
-            and (self.keys.high > tile.keys * tile.parts // 2 or tile.keys * tile.parts <= 32)
+    def tiles(self) -> Sequence[Tile | GroupTile]:
+        target = self.context.options.target
+        return [
+            *attention_tiles.for_mma(self.work, self.scores[Tile].fetches, target),
+            *attention_tiles.for_wgmma(self.work, self.scores[GroupTile].fetches, target),
         ]
-        return list(dict.fromkeys(fitting)) or [x for x in _FOR_LARGE_HEADS if self._shared_bytes(x) <= SHARED_BYTES]
 
     def _write_operands(self, writer: KernelWriter) -> None:
         problem, unit = self.problem, ROW_ALIGNMENT // self.product.element.itemsize
@@ -139,37 +118,49 @@ class _Emitter:
             ) as body:
                 write_chunk(body, substitute(read, tensor.variables, (*problem.batch_position, *position)), left)
 
-    def _write_score(self, writer: KernelWriter) -> None:
-        where = f"{PARAMETERS}, Index batch, Index m, Index n"
-        fetched = self.lanes.define_fetch(writer.text, "Score", where, self.score_reads)
-        header = f"DEVICE void score({where}, float* products, const ScoreValues& scores)"
-        with writer.text.nested(header, {PRODUCTS: "products[{lane}]"}) as body:
-            body.fetched.update(fetched)
-            with self.lanes.loop(body, (self.score,)) as lane:
-                lane.line(f"products[lane] = {lane.value(self.score)};")
-
-    def launch(self, tile: Tile) -> Launch:
-        problem, writer = self.problem, KernelWriter(self.context)
+    def _write_tile(self, writer: KernelWriter, tile: Tile | GroupTile) -> str:
+        """Gives the name of the template."""
+        work, score = self.work, self.scores[type(tile)]
+        if isinstance(tile, Tile):
+            writer.define_constants(
+                WARPS=tile.warps,
+                PARTS=tile.parts,
+                SLABS=tile.slabs,
+                SHARED_BYTES=tile.shared_bytes(work),
+                RESIDENT_BLOCKS=tile.resident(work, score.fetches),
+                KEYS_ARE_WHOLE=algebra.content(self.keys) % (tile.keys * tile.parts) == 0,
+            )
+            return "attention.cuh"
+        writer.text.line('#include "hopper.cuh"')
         writer.define_constants(
-            WARPS=tile.warps,
-            PARTS=tile.parts,
-            SHARED_BYTES=self._shared_bytes(tile),
-            RESIDENT_BLOCKS=max(1, min(4, 65536 // (tile.threads * (self._registers(tile) + _OTHER_REGISTERS)))),
-            SLABS=tile.slabs,
+            GROUPS=tile.groups,
+            STAGES=tile.stages,
+            OVERLAPS=tile.overlaps,
+            MAY_MASK=score.may_mask,
+            RESIDENT_BLOCKS=tile.resident(work, score.fetches, self.context.options.target),
+            KEYS_ARE_WHOLE=algebra.content(self.keys) % tile.keys == 0,
+        )
+        write_instruction(writer.text, "wgmma_scores", self.product.element, tile.keys, False)
+        write_instruction(writer.text, "wgmma_values", self.product.element, work.width, True, a_is_in_registers=True)
+        return "attention_wgmma.cuh"
+
+    def launch(self, tile: Tile | GroupTile) -> Launch:
+        problem, writer, score = self.problem, KernelWriter(self.context), self.scores[type(tile)]
+        template = self._write_tile(writer, tile)
+        writer.define_constants(
             KEYS=tile.keys,
             KEY_CHUNKS=self.key_chunks,
             VALUE_CHUNKS=self.value_chunks,
-            KEYS_ARE_WHOLE=algebra.content(self.keys) % (tile.keys * tile.parts) == 0,
-            SCORE_LANES=self.lanes.count,
+            SCORE_LANES=score.lanes.count,
             ZEROES_EMPTY_ROWS=self.product.zeroes_empty_rows,
             ZEROES_NAN=self.product.zeroes_nan,
         )
         writer.define_sizes(keys=self.keys)
         writer.text.line(f"using Element = {cpp.storage_type(self.product.element)};")
         self._write_operands(writer)
-        self._write_score(writer)
+        score.write(writer)
         self.epilogue.write(writer, FLOAT32)
-        writer.text.line('#include "attention.cuh"')
+        writer.text.line(f'#include "{template}"')
         blocks = problem.batches * blocks_for(problem.rows, tile.rows)
         writer.allow_for(blocks)
         heads, rows, keys, size = map(self.context.guess, (problem.batches, problem.rows, self.keys, problem.channels))
@@ -179,7 +170,7 @@ class _Emitter:
             tile.threads,
             header="mma.cuh",
             synchronises=True,
-            shared_bytes=self._shared_bytes(tile),
+            shared_bytes=tile.shared_bytes(self.work),
             detail=f"{heads} heads of {size}, {rows} queries, {keys} keys, tile {tile}",
             flops=problem.batches * problem.rows * self.keys * (problem.channels + problem.columns) * 2,
         )

@@ -11,7 +11,7 @@ from onnxgpu.codegen.product import ROW_ALIGNMENT, Epilogue, Problem, Product, t
 from onnxgpu.codegen.wgmma_tiles import Tile, Workload
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir import algebra, scalar
-from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnxgpu.ir.expr import ONE, ZERO, Expr, index, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.tensor import Window
@@ -63,6 +63,24 @@ def can_read(product: Product, operand: int, read: Expr) -> bool:
         )
         and sum(axis in may_repeat and x is not ZERO for axis, x in others) <= _MOST_BATCH_AXES
     )
+
+
+def write_instruction(
+    text: Block, name: str, element: DType, columns: int, b_is_transposed: bool, a_is_in_registers: bool = False
+) -> None:
+    """A function for one wgmma of this width, since the instruction names each of its registers."""
+    count, kind = columns // 2, _ELEMENTS[element][1]
+    shape = f"m64n{columns}k{32 // element.itemsize}.f32.{kind}.{kind}"
+    tail = "" if kind == "tf32" else f"{'' if a_is_in_registers else ', 0'}, {int(b_is_transposed)}"
+    a_operands = [f'"r"(a[{i}])' for i in range(4)] if a_is_in_registers else ['"l"(a)']
+    b = count + len(a_operands)
+    sums, a = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, b)))
+    a, a_type = (f"{{{a}}}", "const uint32*") if a_is_in_registers else (a, "uint64")
+    with text.nested(f"DEVICE void {name}(float* d, {a_type} a, uint64 b, bool adds)") as body:
+        body.line(f'asm volatile("{{.reg .pred p; setp.ne.b32 p, %{b + 1}, 0; wgmma.mma_async.sync.aligned.{shape}"')
+        body.line(f'  " {{{sums}}}, {a}, %{b}, p, 1, 1{tail};}}"')
+        outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+        body.line(f'  : {outputs} : {", ".join(a_operands)}, "l"(b), "r"(int(adds)));')
 
 
 class _Emitter:
@@ -172,18 +190,6 @@ class _Emitter:
             _call(body, f"copy_tile({to}, map", column + 64 * slab, self.step * depth, *position)
         return self._map(b, [across, down, *axes], (64, depth))
 
-    def _write_instruction(self, text: Block, tile: Tile) -> None:
-        count, element = tile.columns // 2, _ELEMENTS[self.product.element][1]
-        shape = f"m64n{tile.columns}k{32 // self.product.element.itemsize}.f32.{element}.{element}"
-        tail = "" if element == "tf32" else f", 0, {int(self.b_is_transposed)}"
-        sums = ", ".join(f"%{i}" for i in range(count))
-        with text.nested("DEVICE void wgmma(float* d, uint64 a, uint64 b, bool adds)") as body:
-            body.line(
-                f'asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; wgmma.mma_async.sync.aligned.{shape}"'
-            )
-            body.line(f'  " {{{sums}}}, %{count}, %{count + 1}, p, 1, 1{tail};}}"')
-            body.line("  : " + ", ".join(f'"+f"(d[{i}])' for i in range(count)) + ' : "l"(a), "l"(b), "r"(int(adds)));')
-
     def has_registers_for(self, tile: Tile) -> bool:
         rows = 2 * tile.slabs
         needed = self.epilogue.registers(rows)
@@ -218,7 +224,7 @@ class _Emitter:
         )
         writer.define_sizes(steps=self.steps)
         self.epilogue.write(writer, FLOAT32)
-        self._write_instruction(writer.text, tile)
+        write_instruction(writer.text, "wgmma", self.product.element, tile.columns, self.b_is_transposed)
         start = "const Sizes& s, const TensorMap* map, Destination to, Index batch"
         with writer.text.nested(f"DEVICE void copy_a({start}, Index m, Index step)") as body:
             writer.tensor_map("a", self._copy_a(body, tile))

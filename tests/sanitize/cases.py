@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from onnxgpu.codegen import attention, wgmma_tiles
+from onnxgpu.codegen import attention, attention_tiles, wgmma_tiles
 from onnxgpu.codegen.wgmma_tiles import Tile
 from tests.graphs import model_of, node, random
 from tests.test_attention import heads, masked_attention
@@ -103,7 +103,7 @@ def _partial_chunks():
 def _attentions():
     free = {"k": [1, 2, "keys", 24], "v": [1, 2, "keys", 24], "mask": [1, 1, 1, "keys"]}
     return [
-        Case("attention", *_attention(1, 2, 70, 133, 40), tile=attention.Tile(4, 1, 32)),
+        Case("attention", *_attention(1, 2, 70, 133, 40), tile=attention_tiles.Tile(4, 1, 32)),
         Case("attention (shared keys)", *_attention(1, 2, 20, 150, 20, dtype=np.float32)),
         Case("attention (free sizes)", *_attention(1, 2, 1, 37, 24, free=free), {"dynamic": ["keys"]}),
     ]
