@@ -302,13 +302,18 @@ class Execution:
         step.table = self.workspace.place(instance, step.demand, step.values, lent, arriving, spare)
         step.generation = None if lent else self.workspace.generation
 
+    def _may_return_early(self, step: Step) -> bool:
+        """Only our stream touches our own arrays, so their caller need wait only until no index can be out of range."""
+        is_whole = step.is_plain and step.instance.layout.may_move and step.instance.segment.is_last
+        return self._lends_outputs and is_whole and not self.runtime.device.has_shared_memory
+
     def _execute(self, step: Step, values: dict[str, Number]) -> Step:
         if self._lends_outputs or step.generation != self.workspace.generation:
             self._place(step)
         if self._waiting:
             self._deliver()
-        step.instance.run(step.table)
         segment = step.instance.segment
+        step.instance.run(step.table, self._may_return_early(step) and step.instance.risky_launches > 0)
         self.shared.launches += len(segment.launches)
         if segment.reads:
             for (result, _), array in zip(step.results, self._download(step, step.results), strict=True):
@@ -415,7 +420,11 @@ class Execution:
             arrays = [DeviceArray(device, at, x.dtype, shape) for at, (x, shape) in zip(blocks, results, strict=True)]
         else:
             arrays = self.mover.to_device(self.results(positions))
-        self.synchronize()
+        if not self._may_return_early(last) or len(self.steps) > 1:
+            self.synchronize()
+        elif last.instance.risky_launches:
+            device.wait_for_mark()
+            self.runtime.faults.check()
         return arrays
 
     def synchronize(self) -> None:

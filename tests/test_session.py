@@ -272,3 +272,16 @@ def test_a_binding_sees_changes_to_a_torch_tensor():
     torch.cuda.synchronize()
     binding.run()
     assert torch.from_dlpack(binding.outputs[0]).eq(3).all()
+
+
+def test_an_index_fault_is_raised_by_the_run_that_leaves_its_outputs_on_the_device(device):
+    nodes = [node("Gather", "table at", "rows", name="look up"), node("MatMul", "rows w", "y")]
+    weights = {"table": random(5, 32), "w": random(32, 32)}
+    gathering = model_of(nodes, {"at": np.zeros(20, np.int64)}, weights, free={"at": ["n"]})
+    with onnxgpu.Session(gathering, device=device, dynamic="n", precision="fp32") as session:
+        for length in range(20, 60):
+            at = np.arange(length) % 5
+            (y,) = session.run(None, {"at": session.to_device(at)})
+            with pytest.raises(onnxgpu.IndexOutOfRangeError, match=f"index {length} is out"):
+                session.run(None, {"at": session.to_device(np.append(at, length))})
+            assert_same(y.numpy(), weights["table"][at] @ weights["w"], 1e-4)

@@ -199,7 +199,7 @@ def borrow(label: str, value: Any, device: Device) -> Borrowed | None:
     """The value where it stands, if it is a device array; None if it is on the host. `label` names it in errors."""
     if isinstance(value, DeviceArray) and (value.device.kind, value.device.ordinal) == (device.kind, device.ordinal):
         if value.device is not device:  # another session's, whose lock must not be waited for while this one's is held
-            value.device.has_shared_memory = True
+            value.device.has_shared_memory = device.has_shared_memory = True
             value.device.hold_back_stream(device.stream)
         return value.borrowed
     where = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else None
@@ -207,6 +207,7 @@ def borrow(label: str, value: Any, device: Device) -> Borrowed | None:
         return None
     if device.kind != "cuda" or (where and where[1] != device.ordinal):
         raise InputError(f"{label} is on another device than the session ({device.name}); move it first")
+    device.has_shared_memory = True
     if where is None:
         interface = value.__cuda_array_interface__
         if interface.get("stream"):

@@ -23,6 +23,7 @@ from onnxgpu.runtime.staging import Pinned, Staging, Unstaged
 OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
 _RESIDENT_THREADS = 2048
+_EXTERNAL_EVENT = 1  # CU_EVENT_RECORD_EXTERNAL
 _ANY_ADDRESS = 1 << 40  # the driver only checks the alignment of the address in a tensor map
 
 
@@ -36,6 +37,7 @@ class _Owned:
 
 class CudaDevice(Device):
     kind = "cuda"
+    page_bytes = 2 << 20
 
     def __init__(
         self, ordinal: int | None = None, context: driver.Context | None = None, stream: int | None = None
@@ -63,8 +65,10 @@ class CudaDevice(Device):
         with self:
             # Captures always go to this stream: other threads may use a caller's, and a default one cannot be captured.
             own = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
-            event = self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
-            self._own_stream, self._event, self._owned = int(own.handle), event.handle, [own, event]
+            untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            event, mark = (self._own(cu.cuEventCreate(untimed), cu.cuEventDestroy) for _ in range(2))
+            self._own_stream, self._event, self._mark = int(own.handle), event.handle, mark.handle
+            self._owned = [own, event, mark]
             self.stream = self._own_stream if stream is None else stream
             self._staging: Staging | Unstaged = Staging(self._context, self.stream)
 
@@ -208,6 +212,12 @@ class CudaDevice(Device):
         if self.has_shared_memory:
             with driver.releases_postponed():  # waiting for the context is illegal during a capture
                 check(self._api.cuCtxSynchronize())
+
+    def set_mark(self) -> None:
+        check(self._api.cuEventRecordWithFlags(self._mark, self.stream, _EXTERNAL_EVENT * self.is_captured()))
+
+    def wait_for_mark(self) -> None:
+        check(self._api.cuEventSynchronize(self._mark))
 
     def _order(self, earlier: int, later: int) -> None:
         if earlier != later and not self.is_closed:

@@ -53,6 +53,7 @@ class Device(ABC):
     target: Target
     compiler: Compiler
     stream = 0
+    page_bytes = 1
     has_shared_memory = False  # with another library, whose streams it cannot see
     is_inherited = False  # through a fork, which leaves a driver's state and a pool's threads behind
 
@@ -137,6 +138,13 @@ class Device(ABC):
     def encode_relative_tensor_map(self, recipe: TensorMap, evaluate: Evaluator) -> bytes:
         """Adding its buffer's address to the first 64-bit word completes it."""
         raise UnsupportedError(f"{self.name} has no tensor maps")
+
+    def set_mark(self) -> None:
+        """Marks this point in the stream, or in each replay of the graph that is being captured."""
+        return
+
+    def wait_for_mark(self) -> None:
+        self.synchronize()
 
     def wait_for_stream(self, stream: int) -> None:
         """Orders later work here after what another stream has been given."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.errors import OutOfMemoryError
-from onnxgpu.plan.arena import aligned
+from onnxgpu.plan.arena import ALIGNMENT, aligned
 from onnxgpu.runtime.growth import GROWTHS, Growth
 from onnxgpu.runtime.memory import Memory
 
@@ -48,6 +48,7 @@ class Pool:
 
     def __init__(self, allocate: Callable[[int], Memory], wait_for_readers: Callable[[], None]) -> None:
         self.growth: Growth = GROWTHS["gradual"]
+        self.page_bytes = 1  # to which the device rounds up an allocation of more than half as many
         self._allocate, self._wait_for_readers = allocate, wait_for_readers
         self._returned: deque[_Block] = deque()  # filled from any thread
         self._open: dict[int, list[_Slab]] = {}  # those with idle blocks, by the size of a block
@@ -67,12 +68,16 @@ class Pool:
     def _room(self) -> int:
         return self.growth(self._most_asked, self._most_asked)
 
+    def _in_pages(self, nbytes: int) -> int:
+        return nbytes + -nbytes % self.page_bytes if 2 * nbytes > self.page_bytes else nbytes
+
     def _idle_blocks(self, nbytes: int, count: int) -> list[Memory]:
         blocks: list[Memory] = []
         while count and (fitting := [size for size in self._open if size >= nbytes]):
             slab = self._open[min(fitting)][-1]
             taken, size = min(count, len(slab.idle)), aligned(nbytes or 1)
-            if slab.block_bytes > self.growth(size, size) and self._on_loan + taken * slab.block_bytes > self._room():
+            is_roomy = taken * slab.block_bytes > self._in_pages(taken * self.growth(size, size))
+            if is_roomy and self._on_loan + taken * slab.block_bytes > self._room():
                 break
             blocks += self._take(slab, nbytes, taken)
             count -= taken
@@ -93,7 +98,10 @@ class Pool:
     def _new_blocks(self, nbytes: int, count: int) -> list[Memory]:
         exact = aligned(nbytes or 1)
         outgrown = max((size for size in self._open if size < exact), default=0)
-        size = self.growth(outgrown, exact) // aligned(1) * aligned(1)
+        total = count * self.growth(outgrown, exact)
+        if outgrown and 2 * total > self.page_bytes:  # the rest of a page is taken anyway, and puts off the next growth
+            total = max(self._in_pages(count * exact), total - total % self.page_bytes)
+        size = total // count // ALIGNMENT * ALIGNMENT
         self.trim(self._room() - count * size)
         try:
             memory = self._allocate(count * size)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxgpu.errors import OutOfMemoryError
 from onnxgpu.ir.traverse import Values
-from onnxgpu.plan.data import Buffer, Kernel, Launch, Segment
+from onnxgpu.plan.data import Buffer, FaultSite, Kernel, Launch, Segment
 from onnxgpu.plan.options import Options
 from onnxgpu.plan.user import callback_of, is_capturable, may_start_early
 from onnxgpu.runtime import arguments, tuning
@@ -57,7 +57,9 @@ class Runtime:
         self.device, self.options, self.captures = device, options, captures
         self.memory_limit, self.progress, self.growth = memory_limit, progress, growth
         self.faults = FaultRecord(device)
-        device.budget.limit, device.pool.growth = memory_limit, growth if memory_limit is None else GROWTHS["exact"]
+        device.budget.limit = memory_limit
+        device.pool.growth = growth if memory_limit is None else GROWTHS["exact"]
+        device.pool.page_bytes = 1 if device.pool.growth is GROWTHS["exact"] else device.page_bytes
         self.constants = Constants(device, self.faults)
         self.callback_resources = Resources(device, options, memory_limit)
         self.statistics = Statistics()
@@ -179,6 +181,7 @@ class _Recording:
     sites: dict[Launch, Site]
     run: Call | None = None
     calls: Sequence[Call] = ()
+    marks_faults: bool = False
 
 
 class Instance:
@@ -190,9 +193,11 @@ class Instance:
         self.table_memory: Memory | None = None
         self._contents, self._words = b"", memoryview(b"").cast("q")
         self.launches: Sequence[Launch] = segment.launches
+        risky = [n for n, launch in enumerate(segment.launches, 1) if FaultSite in map(type, launch.arguments)]
+        self.risky_launches = max(risky, default=0)  # up to the last that checks an index
         self._is_tuned = False
         self._callbacks = {launch: found for launch in segment.launches if (found := callback_of(launch))}
-        self._recordings: dict[tuple[bytes, ...], _Recording] = {}
+        self._recordings: dict[object, _Recording] = {}
         self._recording: _Recording | None = None
 
     def close(self) -> None:
@@ -225,9 +230,10 @@ class Instance:
             pieces += [self.runtime.device.capture(stretch)] if in_graph else stretch
         return pieces[0] if len(pieces) == 1 else in_sequence(pieces)
 
-    def run(self, table: bytes) -> None:
-        if table != self._contents or self._recording is None:
-            self._recording = self._switch_to(table)
+    def run(self, table: bytes, marks_faults: bool = False) -> None:
+        """With `marks_faults`, the device's mark is set once no index can be out of range any more."""
+        if table != self._contents or self._recording is None or self._recording.marks_faults != marks_faults:
+            self._recording = self._switch_to(table, marks_faults)
         if self._recording.run is None:
             self._first_run(self._recording)
         else:
@@ -238,14 +244,17 @@ class Instance:
         assert self._recording is not None
         in_sequence(self._recording.calls)()
 
-    def _switch_to(self, table: bytes) -> _Recording:
+    def _switch_to(self, table: bytes, marks_faults: bool) -> _Recording:
         if self.table.offsets:
             assert self.table_memory is not None
             self._contents = b""  # in case the upload is interrupted
             self.runtime.device.upload(self.table_memory.address, np.frombuffer(table, np.uint8))
         self._contents, self._words = table, memoryview(table).cast("q")
-        if self.layout.may_move and self._recording is not None:
-            return self._recording
+        if self.layout.may_move:
+            return self._recordings.get(marks_faults) or self._recordings.setdefault(
+                marks_faults, _Recording({}, marks_faults=marks_faults)
+            )
+        assert not marks_faults
         starts = [(self.table.offsets[x.shapes], x.shapes.sizes) for x in self._callbacks.values()]
         shapes = [table[start : start + 8 * len(sizes)] for start, sizes in starts]
         key = (table[8 * self.table.first_address :], *shapes)
@@ -270,7 +279,11 @@ class Instance:
         if self._callbacks:
             self._rehearse(calls)
         is_captured = runtime.captures and any(map(is_capturable, self.launches))
-        run = self.capture(self.launches, calls) if is_captured else in_sequence(calls)
+        if recording.marks_faults:
+            marked = [*calls[: self.risky_launches], runtime.device.set_mark, *calls[self.risky_launches :]]
+            run = runtime.device.capture(marked) if is_captured else in_sequence(marked)
+        else:
+            run = self.capture(self.launches, calls) if is_captured else in_sequence(calls)
         runtime.statistics.captures += is_captured
         if not self._callbacks:
             run()
