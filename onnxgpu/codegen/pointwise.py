@@ -16,6 +16,7 @@ from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.data import Launch
 
 THREADS = 256
+MOST_TURNS = 16
 
 
 def in_order(variables: Index, offset: Expr) -> Substitution:
@@ -47,6 +48,14 @@ def _interleaved(order: Index, across: Expr, run: int, element: Expr) -> Substit
     return Substitution(zip((*outer, along, across), (*digits, runs * run + within, position), strict=True))
 
 
+def _takes_turns(along: Expr, offset: Expr) -> bool:
+    """Whether the variable reads a few contiguous rows by turns, as when an image's planes become its pixels."""
+    return any(
+        abs(step) == 1 and term.op == "floordiv" and term.args[0] is along and term.args[1].high <= MOST_TURNS
+        for term, step in algebra.terms_of(offset).items()
+    )
+
+
 def emit(context: Context, variables: Index, stores: Sequence[Store]) -> Launch:
     order = with_last(variables, next(iter(context.by_stride(variables, stores[0].offset)), None))
     order = tuple(x for x in order if not x.is_const)
@@ -55,6 +64,7 @@ def emit(context: Context, variables: Index, stores: Sequence[Store]) -> Launch:
     storages = [store.storage for store in stores] + ([] if main is None else [main.attr])
     read_order = [] if main is None else context.by_stride(order, main.args[1])
     is_transpose = bool(read_order) and order[-1] in read_order[1:] and context.guess(read_order[0].extent) >= 8
+    is_transpose = is_transpose and main is not None and not _takes_turns(order[-1], main.args[1])
     for count in dict.fromkeys((widest(total, min(storage.dtype.itemsize for storage in storages)), 1)):
         lanes = Lanes(count)
         item, element = lanes.spread("item", total)

@@ -76,7 +76,7 @@ def define_total(text: Block, name: str, how: Combiner, width: int) -> None:
             function.line(f"for (int i = 0; i < {width}; ++i) add(i, {', '.join(f'other.{x}[i]' for x in fields)}, p);")
 
 
-def _is_weight(x: Expr) -> bool:
+def is_weight(x: Expr) -> bool:
     """Whether it may be read before the kernels ahead have ended."""
     return x.op == "read" and x.attr.buffer.kind == "constant" and not any(arg.reads for arg in x.args)
 
@@ -149,17 +149,17 @@ class _RowKernel:
         values = [value for values in passes for value in values]
         reads = [read for read in self.lanes.fetchable(values) if self.column in read.variables]
         if len(passes) == 1:  # nothing is read twice, but weights of its own are still worth a thread's fetching early
-            reads = [x for x in reads if _is_weight(x) and self.along_columns and self.row in x.variables]
+            reads = [x for x in reads if is_weight(x) and self.along_columns and self.row in x.variables]
         if (
             self.steps is None
             or self.steps > UNROLLED_STEPS
             or self.steps * sum(map(self.lanes.packed_bytes, reads)) > CACHE_BYTES
         ):
             reads = []
-        early = list(filter(_is_weight, reads))
+        early = list(filter(is_weight, reads))
         per_row = [x for x in walk((*values, *row_values), touches_memory) if x.variables <= {self.row}]
         self.cache(body, early)
-        for x in filter(_is_weight, per_row):
+        for x in filter(is_weight, per_row):
             body.value(x)
         body.line("wait_for_inputs();")
         is_spare = "!is_live" if shape.parts == 1 else f"Index(blockIdx.x) * {shape.rows_per_block} >= {rows}"
@@ -210,11 +210,11 @@ def emit(
                 lanes.store(block, row_stores)
     blocks = blocks_for(kernel.row.extent, shape.rows_per_block)
     detail = f"{kernel.detail}, {len(reductions)} reduction(s), {shape.parts} thread(s) a row"
-    products = sum(map(_is_dot_product, reductions))
+    products = sum(map(is_dot_product, reductions))
     flops = volume(x.extent for x in (*rows, *columns)) * (2 * products) if products else None
     return writer.launch("reduce", blocks, shape.threads, synchronises=shape.parts > 1, detail=detail, flops=flops)
 
 
-def _is_dot_product(reduction: Reduction) -> bool:
+def is_dot_product(reduction: Reduction) -> bool:
     term = reduction.values[0]
     return term.op == "mul" and term.args[0] is not term.args[1] and all(map(touches_memory, term.args))

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from onnxgpu.codegen import attention, mma, pointwise, portable, rows, scan, scatter, wgmma
+from onnxgpu.codegen import attention, mma, pointwise, portable, rows, scan, scatter, stencil, stencil_tiles, wgmma
 from onnxgpu.codegen.custom import CustomCall
 from onnxgpu.codegen.group import Context, Reduction, Storage, Store
 from onnxgpu.codegen.product import Problem, Product
@@ -154,7 +154,12 @@ class _Emitter:
     def _maps_and_reductions(self, group: Group) -> Launch:
         reductions = [Reduction(tuple(map(self.resolve, x.values)), x.combiner, x.results) for x in group.reductions]
         values = reductions[0].values if reductions else [self.resolve(x.value) for x in group.members.values()]
-        stores = self._stores(group, self._natural_order(group, self.context.main_read(values)))
+        is_by_rows = not any(x.spans_columns for x in group.members.values())
+        window = stencil_tiles.find(self.context, group.rows, group.columns, reductions) if is_by_rows else None
+        order = self._natural_order(group, self.context.main_read(values))
+        stores = self._stores(group, [window.channel] if window and window.is_channels_last else order)
+        if window is not None:
+            return stencil.emit(self.context, window, group.rows, reductions[0], list(stores.values()))
         if not reductions:
             return pointwise.emit(self.context, group.rows, list(stores.values()))
         row_stores, element_stores = (

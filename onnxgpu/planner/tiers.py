@@ -45,12 +45,13 @@ def is_few(size: Dim) -> bool:
     return isinstance(size, int) and size < FEW
 
 
-def _row_bytes(depth: Dim, element: DType) -> int:
-    """The widest step that adds little padding."""
+def _row_bytes(depth: Dim, element: DType, groups: int) -> int:
+    """The widest step that adds little padding, or none if it would reach into the next group."""
     if not isinstance(depth, int):
         return 128
     nbytes = depth * element.itemsize
-    return next((width for width in (128, 64) if -nbytes % width <= nbytes // 3), 32)
+    padding = 0 if groups > 1 and nbytes % 32 == 0 else nbytes // 3
+    return next((width for width in (128, 64) if -nbytes % width <= padding), 32)
 
 
 def _packed(
@@ -63,7 +64,7 @@ def _packed(
     result: DType,
 ) -> tuple[Tensor, int, Packing]:
     """weight(group, column, tap, channel, mask) in the order that `Packing` describes, and the bytes of a step."""
-    row_bytes = _row_bytes(channels, element)
+    row_bytes = _row_bytes(channels, element, groups)
     depth = row_bytes // element.itemsize
     lanes = 8 if min(element.itemsize, result.itemsize) == 2 else 4
     packing = Packing(1 if columns % lanes and columns > WIDE else lanes, -(-channels // depth))
@@ -125,7 +126,8 @@ def for_conv(cone: Cone, primitive: Conv, options: Options, remarks: list[str]) 
     result, x, weights = primitive.outputs[0], primitive.x, primitive.weights
     window, groups = primitive.window, primitive.groups
     columns, channels, taps = weights.shape[0] // groups, weights.shape[1], math.prod(window.kernel)
-    if (is_few(columns) and (groups > 1 or is_few(channels))) or is_few(channels * taps):
+    has_small_groups = groups > 1 and (is_few(columns) or (columns <= FEW and channels <= FEW))
+    if has_small_groups or (is_few(columns) and is_few(channels)) or is_few(channels * taps):
         if weights.is_constant and options.allows("layout"):
             weights = stored(weights, Layout(0))
         return expand_conv(result, unrounded(cone, x, options), unrounded(cone, weights, options), window, groups)
