@@ -45,8 +45,8 @@ def poisoned():
             device.upload(memory.address, np.full(min(nbytes, MOST_NEW_BYTES), 255, np.uint8))
         return memory
 
-    def switch_and_follow(instance, table):
-        recording = switch_to(instance, table)
+    def switch_and_follow(instance, *arguments):
+        recording = switch_to(instance, *arguments)
         if instance not in scratches:
             scratches[instance] = _Scratch(instance.segment, instance.runtime.device)
         scratches[instance].follow(instance)
