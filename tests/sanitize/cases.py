@@ -109,6 +109,12 @@ def _attentions():
     ]
 
 
+def _wgmma_attentions():
+    """More keys than the stages hold, so that the ring wraps."""
+    tiles = attention_tiles.GroupTile(2, 64, 4, True), attention_tiles.GroupTile(1, 64, 2, False)
+    return [Case("attention (wgmma)", *_attention(1, 2, 70, 333, 64), tile=tile) for tile in tiles]
+
+
 def _sorts():
     corners = np.abs(random(1, 600, 2)) * 4
     boxes = np.concatenate([corners, corners + 1], axis=2)
@@ -172,6 +178,7 @@ GROUPS = {
     "mma": lambda: [*_products("mma", depth=200, small_depth=24), _integers(48)],
     "partial-chunks": _partial_chunks,
     "attention": _attentions,
+    "attention-wgmma": _wgmma_attentions,
     "portable": lambda: _products("portable"),
     "sorts": _sorts,
     "scans": _scans_and_scatters,
