@@ -4,10 +4,10 @@ import dataclasses
 
 import click
 
+from onnxgpu import cache as kernel_cache
 from onnxgpu import units
 from onnxgpu.cli import text
 from onnxgpu.cli.terminal import print_fields, print_json, print_line
-from onnxgpu.runtime import cache as kernel_cache
 
 _KINDS = {"cubin": "GPU kernel", "so": "host kernel"}
 

@@ -22,7 +22,7 @@ import onnxgpu
 from models import FILES
 from models.cells import relative_error
 from models.footprint import Footprint
-from onnxgpu.runtime.workspace import Statistics
+from onnxgpu.runtime.common import Statistics
 
 PROMPT = [11, 42, 7, 93, 58, 20, 64, 31]
 FREE_DIMENSIONS = ("tokens", "past")

@@ -49,8 +49,8 @@ class Binding:
         if self._targets:
             self._check_targets(execution)
             generation = execution.workspace.generation
-            for target in self._targets:
-                execution.write_in_place(target.position, target.array)
+            for target in self._targets if len(execution.steps) == 1 else ():
+                execution.outputs.write_in_place(target.position, target.array)
             if execution.workspace.generation != generation:
                 execution.run()
             self._fill_targets(execution)
@@ -74,7 +74,7 @@ class Binding:
         return targets
 
     def _check_targets(self, execution: Execution) -> None:
-        results = execution.results([target.position for target in self._targets])
+        results = execution.outputs.values([target.position for target in self._targets])
         for (name, _, _, array), result in zip(self._targets, results, strict=True):
             if not isinstance(result, np.ndarray | Borrowed):
                 raise InputError(f"output {name!r} is not a tensor, so no array can be bound to it")
@@ -88,7 +88,7 @@ class Binding:
         self._copies = []
         self._check_targets(execution)
         for target in self._targets:
-            source = execution.buffer_of(target.position)
+            source = execution.outputs.buffer_of(target.position)
             if source.memory.address != target.array.memory.address:
                 self._copies.append((target.array, source))
         self._copy_again()
@@ -144,7 +144,7 @@ class Binding:
     def outputs(self) -> list[Any]:
         """The output buffers, which each run overwrites: the caller's own, or `DeviceArray`s. Sequences are copies."""
         with self._device:
-            outputs = still_open(self._execution).outputs()
+            outputs = still_open(self._execution).outputs.buffers()
         for target in self._targets:
             outputs[target.position] = target.given
         return [outputs[position] for position in self._positions]
@@ -172,7 +172,7 @@ class Binding:
         """Waits, and copies the outputs to the host."""
         with self._device:
             self._device.refuse_capture("Binding.read")
-            return still_open(self._execution).read(self._positions)
+            return still_open(self._execution).outputs.read(self._positions)
 
     def close(self) -> None:
         """Frees the binding's buffers, except for outputs that the caller still holds."""

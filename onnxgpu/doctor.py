@@ -15,9 +15,9 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxgpu import units
+from onnxgpu import cache, units
 from onnxgpu.errors import Error
-from onnxgpu.runtime import cache, driver
+from onnxgpu.runtime import driver
 from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
 from onnxgpu.runtime.cuda import CudaDevice
 from onnxgpu.session import Session

@@ -24,10 +24,10 @@ from onnxgpu.loader import Graph, Model, Node, ValueInfo
 from onnxgpu.plan.options import HOST
 from onnxgpu.planner.planner import Planner
 from onnxgpu.runtime.arrays import DeviceArray
+from onnxgpu.runtime.common import Runtime, Statistics
 from onnxgpu.runtime.compilers import Progress
 from onnxgpu.runtime.devices import open_device
 from onnxgpu.runtime.growth import growth_named
-from onnxgpu.runtime.workspace import Runtime, Statistics
 
 
 class TensorInfo:

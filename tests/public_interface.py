@@ -12,6 +12,7 @@ from tests.graphs import model_of, node, random
 
 MADE_BY_US = (onnxgpu.Binding, onnxgpu.DeviceArray, custom.Array, custom.Context)  # their constructors are private
 BEHIND_THE_COMMANDS = {
+    "cache": "usage clear",
     "doctor": "diagnose",
     "feeds": "FeedRequest assemble",
     "inspection": "inspect",

@@ -12,8 +12,9 @@ import pytest
 from click.testing import CliRunner
 
 import onnxgpu
+from onnxgpu import cache
 from onnxgpu.cli.main import main
-from onnxgpu.runtime import cache, compilers
+from onnxgpu.runtime import compilers
 from tests.graphs import model_of, node
 
 X = np.arange(6, dtype=np.float32)
@@ -32,7 +33,7 @@ def name(number):
 
 
 def python(code, *arguments):
-    code = "import os, sys\nfrom onnxgpu.runtime import cache\n" + code
+    code = "import os, sys\nfrom onnxgpu import cache\n" + code
     return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], cwd=Path(__file__).parents[1])
 
 

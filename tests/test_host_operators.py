@@ -60,7 +60,7 @@ def test_a_session_forgets_the_strings_of_earlier_runs(device):
         binding.run()
         binding.run()
         assert [x.tolist() for x in binding.read()] == [[number == 7, True], [str(number), "7"]]
-    assert len(binding._execution._strings._handles) < 8
+    assert len(binding._execution.operands._strings._handles) < 8
 
 
 NUMBERS = np.float32([[0.1, -2.5, 3], [1e20, np.nan, -np.inf]])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
-from onnxgpu import execution
+from onnxgpu.execution import steps
 from onnxgpu.ir import build, views
 from onnxgpu.ir.sizes import current
 from onnxgpu.ops import registry
@@ -187,7 +187,7 @@ def test_an_operator_may_choose_its_method_by_the_current_size(device, monkeypat
 
 
 def test_a_thousand_sizes_keep_memory_level(device, monkeypatch):
-    monkeypatch.setattr(execution, "MOST_REMEMBERED_STEPS", 4)  # so that this bounded cache hides no leak
+    monkeypatch.setattr(steps, "MOST_REMEMBERED_STEPS", 4)  # so that this bounded cache hides no leak
     session, x = onnxgpu.Session(SELECTING, device=device), random(2048)
 
     def after(sizes):

@@ -5,6 +5,7 @@ import uuid
 import numpy as np
 import pytest
 
+from onnxgpu import cache
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT32
 from onnxgpu.ir.expr import TRUE, symbol
 from onnxgpu.ir.scalar import const
@@ -12,7 +13,6 @@ from onnxgpu.ops import registry
 from onnxgpu.plan.codec import Codec, CodecError
 from onnxgpu.plan.data import Buffer
 from onnxgpu.planner import store
-from onnxgpu.runtime import cache
 from tests.graphs import node, random
 from tests.subgraphs import Checked, i64, model
 from tests.test_control_flow import recurrence

@@ -16,8 +16,8 @@ from onnxgpu.errors import UnsupportedError, UsageError
 from onnxgpu.plan.codec import CodecError
 from onnxgpu.plan.options import HOST, Target
 from onnxgpu.planner.planner import Planner
+from onnxgpu.runtime.common import Runtime
 from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
-from onnxgpu.runtime.workspace import Runtime
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from onnxgpu.bundle.archive import WEIGHTS, Piece
 from onnxgpu.errors import UnsupportedError
 from onnxgpu.loader import Model, Source
 from onnxgpu.loader.model import all_tensors
+from onnxgpu.loader.protos import model_proto, value_info_proto
 from onnxgpu.loader.source import Parsed, parse
 from onnxgpu.loader.tensors import TensorReader
 
@@ -67,8 +68,6 @@ def _original(model: Model, source: Source | None) -> Parsed:
     if model.path is not None and os.path.isfile(model.path):
         return parse(model.path)
     if source is None:
-        from onnxgpu.validation.protos import model_proto, value_info_proto
-
         proto = model_proto(model.graph)
         proto.graph.input.extend(map(value_info_proto, model.graph.overridable))
         return Parsed(proto, None)

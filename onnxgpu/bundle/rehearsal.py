@@ -14,7 +14,7 @@ from onnxgpu.execution import Execution, Shared
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.planner.feed import MOST_HOST_ELEMENTS, Feed
 from onnxgpu.planner.planner import Planner
-from onnxgpu.runtime.workspace import Runtime
+from onnxgpu.runtime.common import Runtime
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -67,7 +67,9 @@ class _Shadowed(Execution):
     def run(self) -> None:
         super().run()
         reasons = [step.instance.segment.reason for step in self.steps]
-        self.path = self.shadow.follow(self._feeds, self._is_specialised, reasons, self.steps[-1].values, self._results)
+        self.path = self.shadow.follow(
+            self.operands.feeds, self._is_specialised, reasons, self.steps[-1].values, self.operands.results
+        )
 
 
 class Rehearsal:

@@ -56,7 +56,7 @@ class _Body:
         self.iterations += 1
         if self.iterations % ITERATIONS_BETWEEN_WAITS == 0:
             self.execution.synchronize()
-        return self.execution.results()
+        return self.execution.outputs.values()
 
     def stacks(self, first_output: int, expected_count: int = 0) -> list[_Stack]:
         return [_Stack(self.mover, expected_count) for _ in self.graph.outputs[first_output:]]

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxgpu.calls import classical, images, text
 from onnxgpu.errors import Error, InputError, ModelError, OutOfMemoryError, UnsupportedError
+from onnxgpu.escapes import printable
 from onnxgpu.loader import Node
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = text.OPERATORS | images.OPERATORS | classical.OPERATORS
@@ -24,12 +25,12 @@ def compute(node: Node, inputs: Sequence[Any]) -> list[Any]:
     except Error:
         raise
     except MemoryError as error:
-        raise OutOfMemoryError(f"the host has too little memory: {error}") from None
+        raise OutOfMemoryError(f"the host has too little memory: {printable(str(error))}") from None
     except NotImplementedError as error:
-        raise UnsupportedError(f"this form of the operator is not supported: {error}") from error
+        raise UnsupportedError(f"this form of the operator is not supported: {printable(str(error))}") from error
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = error.__cause__ or error  # onnx.reference wraps what its operators raise
-        raise InputError(f"its inputs do not fit its attributes: {cause}") from error
+        raise InputError(f"its inputs do not fit its attributes: {printable(str(cause))}") from error
     return [_normalised(x) for x in (results if isinstance(results, tuple) else [results])]
 
 

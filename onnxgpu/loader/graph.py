@@ -1,5 +1,6 @@
 """A model as plain Python data: what the loader yields and the planner reads."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,12 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.op_type} node {self.name!r}"
+
+    def with_inner_nodes(self) -> Iterator["Node"]:
+        yield self
+        for attribute in self.attributes.values():
+            for inner in attribute.nodes if isinstance(attribute, Graph) else ():
+                yield from inner.with_inner_nodes()
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from onnxgpu import release
+from onnxgpu import cache, release
 from onnxgpu.codegen.group import Storage
 from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.loader import Graph, Node
@@ -24,7 +24,6 @@ from onnxgpu.ops.registry import lowering_for
 from onnxgpu.plan.codec import MOST_ARRAY_BYTES, Codec, CodecError
 from onnxgpu.plan.data import Segment
 from onnxgpu.plan.user import PLAN_CLASSES
-from onnxgpu.runtime import cache
 
 FEWEST_NODES = 32  # a smaller model is planned about as quickly as it is looked up
 MOST_PLANS = 32  # of one model and setting

@@ -19,8 +19,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from onnxgpu import cache
 from onnxgpu.errors import CompilerError
-from onnxgpu.runtime import cache, joining
+from onnxgpu.runtime import joining
 
 Progress = Callable[[int, int], None]  # kernels compiled so far, and in all
 

@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxgpu import cache
 from onnxgpu.errors import CompilerError, OutOfMemoryError
 from onnxgpu.plan.arena import ALIGNMENT
 from onnxgpu.plan.data import Kernel
 from onnxgpu.plan.options import HOST
-from onnxgpu.runtime import cache, joining
+from onnxgpu.runtime import joining
 from onnxgpu.runtime.compilers import HostCompiler, processors
 from onnxgpu.runtime.device import Call, Device, Memory, bytes_at, bytes_of, in_sequence
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from onnxgpu.runtime import cache
+from onnxgpu import cache
 
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _SYNCHRONISES = "#define SYNCHRONISES\n"

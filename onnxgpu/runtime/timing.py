@@ -21,7 +21,7 @@ from onnxgpu.plan.data import Kernel, Launch
 from onnxgpu.runtime.device import Call, Device
 
 if TYPE_CHECKING:
-    from onnxgpu.runtime.workspace import Instance
+    from onnxgpu.runtime.instance import Instance
 
 _STAMPS = 32 * 4  # 64-bit words for one launch: its blocks spread over 32 of them, a sector apart
 _BURST_SECONDS = 0.002

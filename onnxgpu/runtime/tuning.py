@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from onnxgpu import cache
 from onnxgpu.plan.data import Launch
-from onnxgpu.runtime import cache, timing
+from onnxgpu.runtime import timing
 from onnxgpu.runtime.device import Call, Device
 
 if TYPE_CHECKING:
-    from onnxgpu.runtime.workspace import Instance
+    from onnxgpu.runtime.instance import Instance
 
 ROUNDS = 5
 FINALISTS = 3

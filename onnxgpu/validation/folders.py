@@ -17,7 +17,7 @@ from onnxgpu.errors import InputError, ModelError, UsageError
 from onnxgpu.feeds import read_file, write_whole
 from onnxgpu.feeds.readers import Untyped
 from onnxgpu.loader import Graph, ValueInfo
-from onnxgpu.validation.protos import value_info_proto
+from onnxgpu.loader.protos import value_info_proto
 from onnxgpu.validation.subjects import Subject, declaration
 
 _DATA_SET = re.compile(r"test_data_set_(\d+)")

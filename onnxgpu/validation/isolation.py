@@ -68,7 +68,7 @@ def _run_apart(steps: Steps, batch: Sequence[Node], harness: Harness, skipped: d
         try:
             outputs = replace(harness, replays=False).run(subject).outputs
         except Error as error:
-            culprit = next((x for x in nodes if any(y.name == error.node for y in kinds.with_inner_nodes(x))), None)
+            culprit = next((x for x in nodes if any(y.name == error.node for y in x.with_inner_nodes())), None)
             if culprit is None or isinstance(error, DeviceError):
                 raise
             skipped[culprit.name] = f"it cannot run alone: {error}"

@@ -1,6 +1,6 @@
 """How operators treat rounding, and which values of a graph a kind of node affects."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from onnxgpu.loader import Graph, Node
 
@@ -35,16 +35,8 @@ _RANDOM = frozenset({
 _WIDE_FLOAT_CODES = (1, 10, 11, 16)  # float32, float16, float64, bfloat16
 
 
-def with_inner_nodes(node: Node) -> Iterator[Node]:
-    yield node
-    for attribute in node.attributes.values():
-        if isinstance(attribute, Graph):
-            for inner in attribute.nodes:
-                yield from with_inner_nodes(inner)
-
-
 def multiplies(node: Node) -> bool:
-    return any(each.op_type in PRODUCTS for each in with_inner_nodes(node))
+    return any(each.op_type in PRODUCTS for each in node.with_inner_nodes())
 
 
 def jumps(node: Node) -> bool:
@@ -58,7 +50,7 @@ def draws_random_numbers(node: Node, graph: Graph) -> bool:
         mode = "".join(dropout.inputs[2:3])
         return bool(mode) and (mode not in graph.constants or bool(graph.constants[mode].any()))
 
-    return any(x.op_type in _RANDOM or (x.op_type == "Dropout" and is_training(x)) for x in with_inner_nodes(node))
+    return any(x.op_type in _RANDOM or (x.op_type == "Dropout" and is_training(x)) for x in node.with_inner_nodes())
 
 
 def reads(node: Node) -> list[str]:

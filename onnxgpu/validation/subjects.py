@@ -10,8 +10,8 @@ import onnx
 from onnxgpu.feeds import named_tensors
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
+from onnxgpu.loader.protos import model_proto
 from onnxgpu.validation.kinds import reads, writes
-from onnxgpu.validation.protos import model_proto
 from onnxgpu.validation.reference import Evaluation
 
 Reference = Callable[[onnx.ModelProto, Mapping[str, Any]], Evaluation]

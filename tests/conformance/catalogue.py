@@ -11,7 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from onnxgpu import backend
-from onnxgpu.runtime.cache import cache_folder
+from onnxgpu.cache import cache_folder
 
 TRAINING_DOMAIN = "ai.onnx.preview.training"
 

@@ -19,7 +19,7 @@ from unittest import mock
 from onnxgpu.runtime import arguments
 from onnxgpu.runtime.compilers import HostCompiler
 from onnxgpu.runtime.host import HostDevice
-from onnxgpu.runtime.workspace import Instance
+from onnxgpu.runtime.instance import Instance
 from tests.memory.places import place_of, tracked
 
 GUARD_BYTES = 1 << 16

@@ -13,7 +13,7 @@ import numpy as np
 from onnxgpu.plan import arena
 from onnxgpu.plan.data import Kernel
 from onnxgpu.runtime.device import Device, in_sequence
-from onnxgpu.runtime.workspace import Instance
+from onnxgpu.runtime.instance import Instance
 from tests.memory.places import place_of, tracked
 
 MOST_NEW_BYTES = 64 << 20  # that are poisoned of one allocation

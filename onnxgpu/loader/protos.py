@@ -8,14 +8,13 @@ from onnx import helper, numpy_helper
 
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Graph, Node, ValueInfo
-from onnxgpu.validation.kinds import with_inner_nodes
 
 _OLDEST_IR = 7
 _OPSET_FOR_OTHER_DOMAINS = 17
 
 
 def model_proto(graph: Graph) -> onnx.ModelProto:
-    versions = {each.domain: each.opset for node in graph.nodes for each in with_inner_nodes(node)}
+    versions = {each.domain: each.opset for node in graph.nodes for each in node.with_inner_nodes()}
     opsets = [helper.make_opsetid(*entry) for entry in ({"": _OPSET_FOR_OTHER_DOMAINS} | versions).items()]
     ir_version = max(_OLDEST_IR, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
     model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="onnxgpu")

@@ -1,0 +1,97 @@
+"""Finds the segment whose guards admit a run's symbols, and works out its sizes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxgpu.ir import compiled
+from onnxgpu.ir.dtypes import STRING
+from onnxgpu.ir.expr import Number
+from onnxgpu.plan.data import Result, Segment
+from onnxgpu.planner.lower import RANDOM_STATE
+from onnxgpu.runtime.demand import Demand
+from onnxgpu.runtime.instance import Instance
+from onnxgpu.runtime.workspace import Workspace
+
+MOST_REMEMBERED_STEPS = 1024
+
+
+class Formulas:
+    """What each new set of values asks of a segment, prepared once."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.admit = compiled.all_hold(segment.guards)
+        self.results = (*segment.reads, *segment.outputs)
+        self.result_slots = [(x.buffer.kind, x.buffer.key) for x in self.results]
+        shapes = {x.shape: None for x in self.results}  # a decoder's many outputs share a few
+        self._shapes = [compiled.values_of(shape) for shape in shapes]
+        self._shape_numbers = [list(shapes).index(x.shape) for x in self.results]
+        self.known = {i: compiled.values_of(x.elements) for i, x in enumerate(self.results) if x.elements is not None}
+        is_in_order = all(isinstance(form, int) and form == i for i, form in enumerate(segment.forms))
+        # Its forms are just its results, and all of them numbers.
+        self.is_plain = is_in_order and not any(x.dtype is STRING for x in segment.outputs)
+        self.draws_numbers = any(x.key == RANDOM_STATE for launch in segment.launches for x in launch.buffers)
+
+    def shapes(self, values: Mapping[str, Number]) -> list[tuple[int, ...]]:
+        distinct = [tuple(map(int, shape(values))) for shape in self._shapes]
+        return [distinct[number] for number in self._shape_numbers]
+
+
+_prepared: weakref.WeakKeyDictionary[Segment, Formulas] = weakref.WeakKeyDictionary()
+
+
+def _formulas(segment: Segment) -> Formulas:
+    return _prepared.get(segment) or _prepared.setdefault(segment, Formulas(segment))
+
+
+@dataclass(slots=True)
+class Step:
+    """A segment, ready for one set of values of the symbols."""
+
+    instance: Instance
+    formulas: Formulas
+    demand: Demand
+    results: tuple[tuple[Result, tuple[int, ...]], ...]  # its reads or outputs, with their shapes
+    values: Mapping[str, Number]  # of the symbols
+    known: Mapping[int, NDArray[Any]]  # the results that follow from those, by position
+    table: bytes = b""
+    generation: int | None = None  # of the workspace, while the table holds
+
+
+class StepFinder:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._remembered: dict[Any, Step] = {}
+
+    def forget(self) -> None:
+        self._remembered = {}
+
+    def find(self, candidates: list[Segment], values: dict[str, Number]) -> Step | None:
+        key = (id(candidates), *values.values())
+        step = self._remembered.get(key)
+        if step is not None and step.instance.segment in candidates and step.values == values:
+            return step
+        segment = next((x for x in candidates if _formulas(x).admit(values)), None)
+        if segment is None:
+            return None
+        step = self.prepare(segment, values)
+        if len(self._remembered) >= MOST_REMEMBERED_STEPS:
+            self._remembered = {}
+        self._remembered[key] = step
+        return step
+
+    def prepare(self, segment: Segment, values: dict[str, Number]) -> Step:
+        formulas = _formulas(segment)
+        instance, shapes = self._workspace.instance(segment, values), formulas.shapes(values)
+        known = {
+            position: np.array(elements(values), formulas.results[position].dtype.numpy).reshape(shapes[position])
+            for position, elements in formulas.known.items()
+        }
+        results = tuple(zip(formulas.results, shapes, strict=True))
+        return Step(instance, formulas, self._workspace.demand(instance, values), results, dict(values), known)
