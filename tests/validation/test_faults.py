@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from onnxgpu.execution import Execution
+from onnxgpu.execution.operands import Operands
 from onnxgpu.session import Session
 from onnxgpu.validation import find_cases, harness, read_case, validate
 from onnxgpu.validation.reference import evaluate
@@ -48,8 +48,8 @@ def test_a_fault_that_needs_fusion_is_named_as_one(monkeypatch, device):
 
 
 def test_a_replay_that_keeps_the_captured_inputs_is_caught(monkeypatch, device):
-    feed = Execution.feed
-    monkeypatch.setattr(Execution, "feed", lambda self, values: None if self.steps else feed(self, values))
+    deliver, served = Operands.deliver, set()
+    monkeypatch.setattr(Operands, "deliver", lambda self: self in served or (served.add(self), deliver(self)))
     report = validate(*layers(1), device=device)
     assert not report.passed
     assert report.fault.only_with == ("replay",)
