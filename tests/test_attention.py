@@ -1,5 +1,6 @@
 """Fused attention in exporters' spellings. On the host device, the tensor-core instructions are emulated."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -56,16 +57,38 @@ def test_is_one_launch(device, dtype, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", attention_tiles.SHAPES, ids=str)
+@pytest.mark.parametrize("tile", attention_tiles.SHAPES + attention_tiles.GROUP_SHAPES, ids=str)
 def test_every_tile(device, monkeypatch, tile):
     monkeypatch.setattr(attention._Emitter, "tiles", lambda _: [tile])
     feeds = heads(2, 3, 197, 197, 64, np.float16) | {"mask": random(2, 1, 1, 197, dtype=np.float16)}
     check(masked_attention(feeds), feeds, device, 6e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("size", "value_size"), [(16, 16), (20, 20), (40, 24), (72, 200), (96, 96), (256, 256)])
+def test_every_head_size_under_a_causal_mask(device, dtype, size, value_size):
+    lowest = ml_dtypes.finfo(dtype).min
+    feeds = heads(2, 3, 200, 200, size, dtype, value_size) | {
+        "mask": np.triu(np.full((200, 200), lowest), 1).astype(dtype)
+    }
+    check(masked_attention(feeds), feeds, device, 6e-3 if dtype is np.float16 else 5e-2)
+
+
+@pytest.mark.gpu
+def test_scores_may_keep_rising_and_a_hidden_nan_still_spreads(device):
+    feeds = heads(1, 2, 70, 640, 64, np.float16) | {"mask": np.arange(640, dtype=np.float16) / 32}
+    feeds["mask"][320:448] = -np.inf
+    feeds["v"][0, 1, 400, 5] = np.nan
+    with onnxgpu.Session(model := masked_attention(feeds), device=device) as session:
+        (y,) = check_session(session, model, feeds, 2e-2)  # scores near 20 are coarse in the reference's float16
+    assert np.isnan(y[0, :, 1, 5]).all() and np.isnan(y).sum() == 70
+
+
+@pytest.mark.parametrize("queries", [8, pytest.param(40, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("cleans_nan", [False, True])
-def test_masked_rows_are_as_the_model_says(device, cleans_nan):
-    feeds = heads(1, 1, 8, 72, 16, np.float16) | {"mask": np.zeros((8, 72), np.float16)}
+def test_masked_rows_are_as_the_model_says(device, cleans_nan, queries):
+    feeds = heads(1, 1, queries, 72, 16, np.float16) | {"mask": np.zeros((queries, 72), np.float16)}
     feeds["mask"][0] = -np.inf
     feeds["mask"][1, :70] = -np.inf  # a whole tile of keys is masked before any that is not
     feeds["mask"][2, 3] = np.nan

@@ -66,7 +66,7 @@ def test_every_mma_tile_fits_a_consumer_card(monkeypatch, tile):
     assert kernel.shared_bytes <= 99 * 1024
 
 
-@pytest.mark.parametrize("tile", attention_tiles.SHAPES, ids=str)
+@pytest.mark.parametrize("tile", attention_tiles.SHAPES + attention_tiles.GROUP_SHAPES, ids=str)
 def test_every_attention_tile(monkeypatch, tile):
     monkeypatch.setattr(attention._Emitter, "tiles", lambda _: [tile])
     compile_cleanly(*kernels_of(plan_for(*transformer_block(np.float16, rows=8), "sm_90a"), "attention"))

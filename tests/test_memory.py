@@ -3,6 +3,7 @@
 import gc
 import itertools
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from models.footprint import BOUND, Footprint
 from onnxgpu.plan import arena
 from onnxgpu.runtime.demand import ARENA
 from onnxgpu.runtime.devices import open_device
+from onnxgpu.runtime.memory import Memory
+from onnxgpu.runtime.pool import Pool
 from tests.graphs import assert_same, check_session, model_of, node, random
 from tests.subgraphs import i64, model
 
@@ -183,3 +186,23 @@ def test_keeping_one_of_many_returned_arrays_does_not_keep_the_rest(device):
         assert opened.budget.used < 2 * sum(memory.nbytes for memory in kept)
         kept.sort(key=lambda memory: memory.address)
         assert not any(a.overlaps(b) for a, b in itertools.pairwise(kept))
+
+
+def test_a_block_that_comes_back_from_a_cycle_has_not_been_freed():
+    freed = []
+
+    class Owner:
+        pass
+
+    def allocate(nbytes):
+        weakref.finalize(owner := Owner(), freed.append, nbytes)
+        return Memory(1 << 20, nbytes, owner)
+
+    pool = Pool(allocate, lambda: None)
+    cycle = pool.lend([512])
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert pool.lend([512])[0].address == 1 << 20 and not freed
+    pool.close()
+    assert freed == [512]

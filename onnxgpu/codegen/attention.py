@@ -89,7 +89,6 @@ class _Emitter:
             context.guess(problem.batches),
             1 if context.assumptions.size(problem.rows) <= 16 else typical(context, problem.rows),
             self.keys.high,
-            context.guess(self.keys),
             self.key_chunks,
             self.value_chunks,
             self.value_chunks * ROW_ALIGNMENT // element.itemsize,
@@ -98,10 +97,9 @@ class _Emitter:
 
     def tiles(self) -> Sequence[Tile | GroupTile]:
         target = self.context.options.target
-        return [
-            *attention_tiles.for_mma(self.work, self.scores[Tile].fetches, target),
-            *attention_tiles.for_wgmma(self.work, self.scores[GroupTile].fetches, target),
-        ]
+        for_wgmma = attention_tiles.for_wgmma(self.work, self.scores[GroupTile].fetches, target)
+        for_mma = attention_tiles.for_mma(self.work, self.scores[Tile].fetches, target)
+        return [*for_wgmma, *for_mma[:2]] if for_wgmma else for_mma
 
     def _write_operands(self, writer: KernelWriter) -> None:
         problem, unit = self.problem, ROW_ALIGNMENT // self.product.element.itemsize

@@ -11,7 +11,8 @@ from onnxgpu.plan.options import Target
 
 _OTHER_REGISTERS = 64
 _SUM_REGISTERS = 168  # for outputs, scores and what the scores read
-_OTHER_GROUP_REGISTERS = 32
+_OTHER_GROUP_REGISTERS = 40
+_FEWEST_GROUP_ROWS = 32
 _SLAB_ALIGNMENT = _RESERVED_FOR_A_BLOCK = 1024
 
 
@@ -20,7 +21,6 @@ class Workload:
     heads: int
     rows: int  # 1 stands for up to 16
     most_keys: Bound
-    typical_keys: int
     key_chunks: int  # of 16 bytes
     value_chunks: int
     width: int  # of a row of outputs
@@ -87,7 +87,7 @@ class GroupTile:
 
     def registers(self, work: Workload, fetches: Fetches) -> int:
         held = self.keys / 4 * (self.overlaps + 2 * fetches.by_row + fetches.shared)
-        return (work.width + self.keys) // 2 + int(held) + _OTHER_GROUP_REGISTERS
+        return (work.width + self.keys) // 2 + int(max(held, 8)) + _OTHER_GROUP_REGISTERS
 
     def resident(self, work: Workload, fetches: Fetches, target: Target) -> int:
         """0 if it does not fit."""
@@ -114,18 +114,9 @@ _FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(1, 1, 16))
 SHAPES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_LARGE_HEADS))
 
 
-GROUP_SHAPES = (
-    GroupTile(2, 64, 4, True),
-    GroupTile(2, 64, 3, False),
-    GroupTile(2, 128, 2, False),
-    GroupTile(2, 128, 3, True),
-    GroupTile(3, 64, 4, True),
-    GroupTile(3, 128, 2, False),
-    GroupTile(4, 64, 4, True),
-    GroupTile(1, 64, 3, True),
-    GroupTile(1, 64, 2, False),
-    GroupTile(1, 128, 2, False),
-)
+# For wgmma: the usual one; one for blocks that must wait their turn, and one for a single step; and one for tuning.
+_DEEP, _LEAN, _WIDE = GroupTile(1, 64, 3, True), GroupTile(1, 64, 2, False), GroupTile(1, 128, 2, False)
+GROUP_SHAPES = (_DEEP, _LEAN, _WIDE, GroupTile(2, 64, 4, True))
 
 
 def for_mma(work: Workload, fetches: Fetches, target: Target) -> list[Tile]:
@@ -144,6 +135,16 @@ def for_mma(work: Workload, fetches: Fetches, target: Target) -> list[Tile]:
 
 
 def for_wgmma(work: Workload, fetches: Fetches, target: Target) -> list[GroupTile]:
-    if not work.suits_wgmma or work.rows == 1:
+    if (
+        not work.suits_wgmma
+        or work.rows < _FEWEST_GROUP_ROWS
+        or not (resident := _DEEP.resident(work, fetches, target))
+    ):
         return []
-    return [tile for tile in GROUP_SHAPES if tile.resident(work, fetches, target) and work.most_keys > tile.keys // 2]
+    is_crowded = work.heads * -(-work.rows // _DEEP.rows) > resident * target.multiprocessors
+    if work.width > 64:
+        first = _DEEP
+    else:
+        first = _LEAN if is_crowded else _WIDE if _DEEP.keys < work.most_keys <= _WIDE.keys else _DEEP
+    tiles = dict.fromkeys((first, *GROUP_SHAPES))
+    return [x for x in tiles if x.resident(work, fetches, target) and (x.keys == 64 or work.most_keys > 64)]

@@ -52,6 +52,8 @@ class Pool:
         self._allocate, self._wait_for_readers = allocate, wait_for_readers
         self._returned: deque[_Block] = deque()  # filled from any thread
         self._open: dict[int, list[_Slab]] = {}  # those with idle blocks, by the size of a block
+        # Were a slab held by its loans alone, the collector would free it with a cycle and only then return them.
+        self._slabs: set[_Slab] = set()
         self._asked = self._most_asked = self._on_loan = self._held = 0
 
     def lend(self, sizes: Sequence[int]) -> list[Memory]:
@@ -110,6 +112,7 @@ class Pool:
             memory, size = self._allocate(count * exact), exact
         slab = _Slab(memory, size, list(range(memory.address, memory.address + memory.nbytes, size)))
         self._open.setdefault(size, []).append(slab)
+        self._slabs.add(slab)
         self._held += memory.nbytes
         return self._take(slab, nbytes, count)
 
@@ -120,13 +123,14 @@ class Pool:
         for size in sorted(self._open):
             for slab in self._open.pop(size):
                 if self._held > most_bytes and slab.is_idle:
+                    self._slabs.remove(slab)
                     self._held -= slab.memory.nbytes
                 else:
                     self._open.setdefault(size, []).append(slab)
 
     def close(self) -> None:
         """Frees what is idle. Blocks on loan are freed when they come back."""
-        returned, self._open, self._returned = self._returned, {}, deque()
+        returned, self._open, self._slabs, self._returned = self._returned, {}, set(), deque()
         returned.clear()
 
     def _take_back(self) -> None:
