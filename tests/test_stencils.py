@@ -55,6 +55,8 @@ LAYERS = {
     "5_to_7": ((1, 4, 7, 15), 21, (1, 1), {"group": 3}, Tile(7, 2, True)),
     "multiplier": ((1, 6, 9, 4), 8, (3, 3), {"group": 4, "pads": [1] * 4}, Tile(8, 3, True)),
     "1d": ((2, 45, 8), 8, (31,), {"group": 8, "pads": [30, 0]}, Tile(2, 4, True)),
+    "long": ((1, 90, 4), 4, (66,), {"group": 4, "pads": [3, 0]}, Tile(2, 4, False)),
+    "groups_of_12": ((1, 4, 9, 24), 24, (3, 3), {"group": 2, "pads": [1] * 4}, Tile(6, 3, False)),
     "3d": ((1, 4, 5, 7, 8), 8, (3, 2, 3), {"group": 4, "pads": [1, 0, 1, 1, 1, 2]}, Tile(4, 4, False)),
     "column": ((1, 11, 5, 8), 8, (5, 1), {"group": 8, "pads": [2, 0, 2, 0]}, Tile(4, 3, True)),
 }

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from onnxgpu.codegen import cpp, rows, stencil_tiles
-from onnxgpu.codegen.group import Context, Reduction, Store, reads_in
+from onnxgpu.codegen.group import Context, Reduction, Store, reads_in, steps_by_one
 from onnxgpu.codegen.lanes import Lanes, widest
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.stencil_tiles import THREADS, Stencil, Tile
@@ -22,6 +22,7 @@ from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.data import Launch
 
 SMALL_WINDOW = 9  # up to here, a reduction over one channel is bound by memory either way
+LARGE_WINDOW = 128
 TUNED_TILES = 6
 EARLY_BYTES = 256  # of registers, for the epilogue's reads
 
@@ -85,11 +86,10 @@ class _StencilKernel:
         position = self.first + output * self.gap
         return Substitution((self.digits | {self.stencil.channel: channel, self.stencil.position: position}).items())
 
-    def terms(self, values: Sequence[Expr], unrolled: Sequence[Expr]) -> list[tuple[int, tuple[Expr, ...]]]:
-        """Each output's values at each point of the unrolled columns."""
+    def terms(self, values: Sequence[Expr], points: Sequence[Sequence[Expr]]) -> list[tuple[int, tuple[Expr, ...]]]:
+        """Each output's values at each combination of these points of the columns."""
         outputs = [self.at(self.lanes.variable, index(i)).all(values) for i in range(self.tile.outputs)]
-        points = itertools.product(*(map(index, range(x.extent.attr)) for x in unrolled))
-        places = (Substitution(zip(unrolled, point, strict=True)) for point in points)
+        places = (Substitution(zip(self.stencil.columns, x, strict=True)) for x in itertools.product(*points))
         return [(output, place.all(own)) for place in places for output, own in enumerate(outputs)]
 
     def add(self, block: Block, terms: Sequence[tuple[int, tuple[Expr, ...]]]) -> None:
@@ -100,18 +100,18 @@ class _StencilKernel:
                 lane.line(f"totals[{output}].add(lane, {', '.join(map(lane.value, own))}, p);")
 
     def reduce(self, body: Block, values: Sequence[Expr]) -> None:
-        unrolled = self.stencil.columns if self.tile.is_unrolled else self.stencil.inner
-        looped = [x for x in self.stencil.columns if x not in unrolled]
-        step = variable("step", volume(x.extent for x in looped))
-        place = Substitution(zip(looped, unflatten(step, [x.extent for x in looped]), strict=True))
-        terms = self.terms(place.all(values), unrolled)
-        if not looped:
+        columns = self.stencil.columns
+        parts = [x.extent.attr for x in columns] if self.tile.is_unrolled else self.stencil.parts
+        runs = [x.extent // part for x, part in zip(columns, parts, strict=True)]
+        step = variable("step", volume(runs))
+        starts = [digit * part for digit, part in zip(unflatten(step, runs), parts, strict=True)]
+        terms = self.terms(values, [[start + i for i in range(x)] for start, x in zip(starts, parts, strict=True)])
+        if step is ZERO:
             _fetch(body, self.lanes, filter(rows.is_weight, reads_in(x for _, own in terms for x in own)))
         body.line("wait_for_inputs();")
         body.line("if (!is_live) return;")
         body.line(f"Total totals[] = {{{', '.join(['Total::identity(p)'] * self.tile.outputs)}}};")
-        if looped:
-            body.line("#pragma unroll 1")
+        body.line("#pragma unroll 1")
         with body.nested(f"for (Index step = 0; step < {step.extent.attr}; ++step)") as block:
             self.add(block, terms)
 
@@ -159,8 +159,12 @@ def _launch(context: Context, stencil: Stencil, tile: Tile, reduction: Reduction
     return kernel.writer.launch("stencil", blocks_for(kernel.items, THREADS), THREADS, detail=detail, flops=flops)
 
 
-def _is_plain_quicker(stencil: Stencil) -> bool:
-    return not stencil.has_weights or (stencil.group == 1 and stencil.points <= SMALL_WINDOW)
+def _is_plain_quicker(context: Context, stencil: Stencil, store: Store) -> bool:
+    windows = context.guess(volume(x.extent for x in stencil.rows))
+    if stencil.points > LARGE_WINDOW and windows < context.options.target.multiprocessors * THREADS:
+        return True  # its threads share a window
+    shares_reads = stencil.group > 1 and steps_by_one(store.offset, stencil.channel)
+    return not stencil.has_weights or (stencil.points <= SMALL_WINDOW and not shares_reads)
 
 
 def emit(
@@ -168,7 +172,7 @@ def emit(
 ) -> Launch:
     """The best tile, or the plain reduction where that is as quick."""
     tiles: list[Tile | None] = [*stencil_tiles.ranked(context, stencil)[:TUNED_TILES]]
-    tiles.insert(0 if _is_plain_quicker(stencil) else len(tiles), None)
+    tiles.insert(0 if _is_plain_quicker(context, stencil, stores[0]) else len(tiles), None)
     first, *others = (
         rows.emit(context, tuple(all_rows), stencil.columns, [reduction], stores, [])
         if tile is None

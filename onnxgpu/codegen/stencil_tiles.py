@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen.group import Context, Reduction, reads_in
 from onnxgpu.ir import algebra
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.expr import ONE, Expr
 from onnxgpu.ir.sizes import volume
 from onnxgpu.ir.tensor import Index
 
-MOST_POINTS = 512  # in a window, since one thread takes them all
-MOST_UNROLLED_POINTS = 64
+MOST_POINTS = 1024  # in a window, since one thread takes them all
+MOST_TAPS = 32
 MOST_TERMS = 200  # that are written out in a kernel's source, each for all lanes
 MOST_LANES = 8
 MOST_OUTPUTS = 8
@@ -24,21 +24,23 @@ THREADS = 128
 @dataclass(frozen=True)
 class Stencil:
     rows: Index  # the one that moves the input least comes last
-    columns: Index
+    columns: Index  # the last one runs along the same axis as `position`
+    parts: tuple[int, ...]  # how much of each column is written out, whatever the tile
     channel: Expr  # the row variable that a thread's lanes run along
     position: Expr  # the row variable along which the window slides
-    tap: Expr  # the column variable along the same axis
-    inner: Index  # the column variables that are always unrolled: the tap, and a group's adjacent channels
     gap: int  # between the nearest positions that read the same elements
     shift: int  # the taps by which their windows differ
     group: int  # how many channels in a row read the same elements
-    is_channels_last: bool
     has_weights: bool
     itemsize: int
 
     @property
     def points(self) -> int:
         return points_of(self.columns)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.rows[-1] is self.channel
 
 
 @dataclass(frozen=True)
@@ -55,52 +57,60 @@ def points_of(columns: Index) -> int:
     return math.prod(x.extent.attr for x in columns)
 
 
-def _steps(context: Context, offset: Expr) -> Iterator[tuple[Expr, int, int]]:
-    """For each term that is a multiple of variable // divisor: the variable, the multiple and the divisor."""
+def _steps(context: Context, offset: Expr) -> tuple[dict[Expr, int], dict[Expr, int]]:
+    """For the terms of the form step * (variable // divisor): each variable's step, and its divisor."""
+    steps, divisors = {}, {}
     for term, coefficient in algebra.terms_of(offset).items():
         factors = algebra.factors_of(term)
-        step = abs(coefficient) * context.guess(volume(x for x in factors if x.is_uniform))
-        for x in factors:
-            if x.op == "var":
-                yield x, step, 1
-            elif x.op == "floordiv" and x.args[0].op == "var" and x.args[1].is_const:
-                yield x.args[0], step, x.args[1].attr
+        for factor in factors:
+            x, divisor = factor.args if factor.op == "floordiv" else (factor, ONE)
+            if x.op == "var" and divisor.is_const:
+                steps[x] = abs(coefficient) * context.guess(volume(x for x in factors if x.is_uniform))
+                divisors[x] = divisor.attr
+    return steps, divisors
+
+
+def _unrolled_parts(columns: Index, steps: Mapping[Expr, int], itemsize: int) -> list[int]:
+    """Of each column, the run that is always written out: the last one's taps, and one access of a group's channels."""
+    *others, last = columns
+    taps = next(x for x in range(MOST_TAPS, 0, -1) if last.extent.attr % x == 0)
+    parts = [x.extent.attr if steps.get(x) == 1 else 1 for x in others]
+    widest = max(16 // itemsize, 1)
+    parts = [math.gcd(x, widest) if x % widest == 0 or x > MOST_LANES else x for x in parts]
+    return [*(x if x * taps <= 2 * MOST_TAPS else 1 for x in parts), taps]
 
 
 def find(context: Context, rows: Index, columns: Index, reductions: Sequence[Reduction]) -> Stencil | None:
     """A window overlaps its neighbours, or else is shared by a group of channels."""
     if len(reductions) != 1 or not all(x.extent.is_const for x in columns) or points_of(columns) > MOST_POINTS:
         return None
-    rows, tap, main = tuple(x for x in rows if not x.is_const), columns[-1], context.main_read(reductions[0].values)
-    if main is None or tap.extent.attr > MOST_UNROLLED_POINTS:
+    values, rows = reductions[0].values, tuple(x for x in rows if not x.is_const)
+    if (main := context.main_read(values)) is None or len(rows) < 2:
         return None
-    terms = list(_steps(context, main.args[1]))
-    steps, divisors = {x: step for x, step, _ in terms}, {x: divisor for x, _, divisor in terms}
-    weights = [x for x in reads_in(reductions[0].values) if len(x.variables.intersection(rows)) == 1 and x is not main]
+    steps, divisors = _steps(context, main.args[1])
     rows = tuple(sorted(rows, key=lambda x: -steps.get(x, 0)))
-    channel = next((x for x in rows if weights and x in weights[0].variables), rows[-1] if rows else None)
-    sliding = [x for x in rows if x is not channel and steps.get(x) and divisors[x] == 1]
-    if channel is None or not sliding or not steps.get(tap):
+    weights = [x for x in reads_in(values) if len(x.variables.intersection(rows)) == 1 and x is not main]
+    channel = next(x for x in rows if x in weights[0].variables) if weights else rows[-1]
+    sliding = [x for x in reversed(rows) if x is not channel and divisors.get(x) == 1]
+    if not sliding or not (tap_step := steps.get(columns[-1])):
         return None
-    position = min(reversed(sliding), key=lambda x: max(steps[x], steps[tap]) // math.gcd(steps[x], steps[tap]))
-    gap, shift = (steps[x] // math.gcd(steps[position], steps[tap]) for x in (tap, position))
-    overlaps = shift < tap.extent.attr and gap < context.guess(position.extent)
+    position = min(sliding, key=lambda x: max(steps[x], tap_step) // math.gcd(steps[x], tap_step))
+    gap, shift = (step // math.gcd(steps[position], tap_step) for step in (tap_step, steps[position]))
+    parts = _unrolled_parts(columns, steps, main.attr.dtype.itemsize)
+    overlaps = shift < parts[-1] and gap < context.guess(position.extent)
     if not overlaps and divisors.get(channel, 1) == 1:
         return None
-    inner = (*(x for x in columns[:-1] if steps.get(x, math.inf) < steps[tap]), tap)
     return Stencil(
-        rows,
-        columns,
-        channel,
-        position,
-        tap,
-        inner if points_of(inner) <= MOST_UNROLLED_POINTS else (tap,),
-        gap if overlaps else 1,
-        shift if overlaps else tap.extent.attr,
-        divisors.get(channel, algebra.content(channel.extent)),
-        rows[-1] is channel,
-        bool(weights),
-        main.attr.dtype.itemsize,
+        rows=rows,
+        columns=columns,
+        parts=tuple(parts),
+        channel=channel,
+        position=position,
+        gap=gap if overlaps else 1,
+        shift=shift if overlaps else parts[-1],
+        group=divisors.get(channel, algebra.content(channel.extent)),
+        has_weights=bool(weights),
+        itemsize=main.attr.dtype.itemsize,
     )
 
 
@@ -108,9 +118,9 @@ class _Estimate:
     """One thread's work for a tile, and the time that all threads take."""
 
     def __init__(self, context: Context, stencil: Stencil, tile: Tile) -> None:
-        taps, length = stencil.tap.extent.attr, context.guess(stencil.position.extent)
-        unrolled = stencil.points if tile.is_unrolled else points_of(stencil.inner)
-        depth = points_of(stencil.inner) // taps
+        taps, length = stencil.parts[-1], context.guess(stencil.position.extent)
+        unrolled = stencil.points if tile.is_unrolled else math.prod(stencil.parts)
+        depth = math.prod(stencil.parts) // taps
         span, groups = (tile.outputs - 1) * stencil.shift + taps, -(-tile.lanes // stencil.group)
         inputs, weights = span * groups * unrolled // taps, unrolled * tile.lanes * stencil.has_weights
         widest = max(16 // stencil.itemsize, 1)
@@ -147,7 +157,7 @@ def ranked(context: Context, stencil: Stencil) -> list[Tile]:
     """The tiles that fit in registers, the one expected to be quickest first."""
     channels, group = algebra.content(stencil.channel.extent), stencil.group
     widths = [x for x in range(1, MOST_LANES + 1) if channels % x == 0 and (x % group == 0 or group % x == 0)]
-    unrollings = (True,) if len(stencil.inner) == len(stencil.columns) else (False, True)
+    unrollings = (True,) if math.prod(stencil.parts) == stencil.points else (False, True)
     tiles = [Tile(x, count, whole) for count in _outputs(context, stencil) for x in widths for whole in unrollings]
     estimates = {tile: _Estimate(context, stencil, tile) for tile in tiles}
     fitting = [tile for tile, x in estimates.items() if x.registers <= MOST_REGISTERS and x.terms <= MOST_TERMS]

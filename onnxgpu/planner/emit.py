@@ -157,7 +157,9 @@ class _Emitter:
         is_by_rows = not any(x.spans_columns for x in group.members.values())
         window = stencil_tiles.find(self.context, group.rows, group.columns, reductions) if is_by_rows else None
         order = self._natural_order(group, self.context.main_read(values))
-        stores = self._stores(group, [window.channel] if window and window.is_channels_last else order)
+        if window is not None and window.has_weights and window.is_channels_last:
+            order = [window.channel]
+        stores = self._stores(group, order)
         if window is not None:
             return stencil.emit(self.context, window, group.rows, reductions[0], list(stores.values()))
         if not reductions:

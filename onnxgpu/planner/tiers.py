@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnxgpu.codegen import wgmma
+from onnxgpu.codegen import stencil_tiles, wgmma
 from onnxgpu.codegen.product import ROW_ALIGNMENT, Packing, Product
 from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
@@ -45,12 +45,12 @@ def is_few(size: Dim) -> bool:
     return isinstance(size, int) and size < FEW
 
 
-def _row_bytes(depth: Dim, element: DType, groups: int) -> int:
-    """The widest step that adds little padding, or none if it would reach into the next group."""
+def _row_bytes(depth: Dim, element: DType, is_exact: bool) -> int:
+    """The widest step that adds little padding; with `is_exact`, none if that can be."""
     if not isinstance(depth, int):
         return 128
     nbytes = depth * element.itemsize
-    padding = 0 if groups > 1 and nbytes % 32 == 0 else nbytes // 3
+    padding = 0 if is_exact and nbytes % 32 == 0 else nbytes // 3
     return next((width for width in (128, 64) if -nbytes % width <= padding), 32)
 
 
@@ -62,9 +62,10 @@ def _packed(
     channels: int,
     element: DType,
     result: DType,
+    is_exact: bool = False,
 ) -> tuple[Tensor, int, Packing]:
     """weight(group, column, tap, channel, mask) in the order that `Packing` describes, and the bytes of a step."""
-    row_bytes = _row_bytes(channels, element, groups)
+    row_bytes = _row_bytes(channels, element, is_exact)
     depth = row_bytes // element.itemsize
     lanes = 8 if min(element.itemsize, result.itemsize) == 2 else 4
     packing = Packing(1 if columns % lanes and columns > WIDE else lanes, -(-channels // depth))
@@ -126,14 +127,16 @@ def for_conv(cone: Cone, primitive: Conv, options: Options, remarks: list[str]) 
     result, x, weights = primitive.outputs[0], primitive.x, primitive.weights
     window, groups = primitive.window, primitive.groups
     columns, channels, taps = weights.shape[0] // groups, weights.shape[1], math.prod(window.kernel)
-    has_small_groups = groups > 1 and (is_few(columns) or (columns <= FEW and channels <= FEW))
-    if has_small_groups or (is_few(columns) and is_few(channels)) or is_few(channels * taps):
+    element = tensor_core_element(x, result, options) if weights.dtype.itemsize == x.dtype.itemsize else None
+    is_aligned = element is None or groups == 1 or channels * element.itemsize % ROW_ALIGNMENT == 0
+    is_small = channels <= FEW and columns <= FEW if element and is_aligned else channels <= 2 * FEW
+    is_stencil = groups > 1 and is_small and channels * taps <= stencil_tiles.MOST_POINTS
+    if is_stencil or (is_few(columns) and (groups > 1 or is_few(channels))) or is_few(channels * taps):
         if weights.is_constant and options.allows("layout"):
             weights = stored(weights, Layout(0))
         return expand_conv(result, unrounded(cone, x, options), unrounded(cone, weights, options), window, groups)
 
-    element = tensor_core_element(x, result, options) if weights.dtype.itemsize == x.dtype.itemsize else None
-    if element is not None and groups > 1 and channels * element.itemsize % ROW_ALIGNMENT != 0:
+    if not is_aligned:
         remarks.append(f"{result.origin}: no tensor cores, as its groups do not start on 16-byte boundaries")
         element = None
     if element is None:
@@ -150,7 +153,10 @@ def for_conv(cone: Cone, primitive: Conv, options: Options, remarks: list[str]) 
     def weight(group: Expr, column: Expr, tap: Expr, channel: Expr, mask: Expr) -> Expr:
         return weights.load((group * columns + column, channel, *unflatten(tap, window.kernel)), mask)
 
-    packed, row_bytes, packing = _packed(weight, groups, taps, int(columns), int(channels), element, result.dtype)
+    is_exact = groups > 1 and options.tier == "wgmma" and element.is_float  # a tensor map would read the next group
+    packed, row_bytes, packing = _packed(
+        weight, groups, taps, int(columns), int(channels), element, result.dtype, is_exact
+    )
     obstacle = None
     if options.tier == "wgmma":
         if not wgmma.supports_window(window) or result.shape[0] * product(result.shape[2:]) > MOST_ROWS:

@@ -12,6 +12,7 @@ from tests.graphs import model_of, node, random
 from tests.test_attention import heads, masked_attention
 from tests.test_products import convolution, linear
 from tests.test_quantized_products import codes, qdq
+from tests.test_stencils import layer as windowed
 
 HALF = np.float16
 FREE_IMAGES = {"x": ["n", 32, "h", "w"]}
@@ -136,6 +137,15 @@ def _scans_and_scatters():
     ]
 
 
+def _stencils():
+    """The last tile of a row is moved back, and the padding is masked."""
+    free = {"x": ["n", "h", "w", 8]}
+    return [
+        Case("stencil", *windowed((2, 9, 13, 24), 24, (7, 7), HALF, group=24, pads=[3] * 4)),
+        Case("stencil", *windowed((2, 7, 11, 8), 8, (3, 3), HALF, free, group=2, pads=[1] * 4), {"dynamic": ["x"]}),
+    ]
+
+
 def _algebra():
     state = random(1, 1, 8, 20)
     linear_attention = (random(1, 5, 16), random(1, 5, 8) / 3, random(1, 5, 20), state, -abs(random(1, 5, 8)))
@@ -182,6 +192,7 @@ GROUPS = {
     "portable": lambda: _products("portable"),
     "sorts": _sorts,
     "scans": _scans_and_scatters,
+    "stencils": _stencils,
     "algebra": _algebra,
     "recurrent": _recurrent,
     "copies": _copies,
