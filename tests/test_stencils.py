@@ -34,10 +34,9 @@ def layer(shape, columns, kernel, dtype, free=None, weights=None, **attributes):
 
 
 def take(monkeypatch, tile):
-    """Makes this tile the choice, which must be one that the layer can have."""
+    """Makes this tile the only choice, if the layer can have it."""
     ranked = stencil_tiles.ranked
-    monkeypatch.setattr(stencil_tiles, "ranked", lambda *args: [tiles[tiles.index(tile)] for tiles in [ranked(*args)]])
-    monkeypatch.setattr(stencil, "SMALL_WINDOW", 0)
+    monkeypatch.setattr(stencil_tiles, "ranked", lambda *args: [x for x in ranked(*args) if x == tile])
 
 
 def last_launch(model, feeds, **options):
@@ -86,6 +85,7 @@ def test_nan_and_infinity_stay_in_their_group(device, monkeypatch):
     model, feeds = layer((1, 6, 11, 16), 16, (3, 3), np.float32, weights=weights, group=4, pads=[1] * 4)
     feeds["x"][0, 2, 3, 1], feeds["x"][0, 4, 10, 6] = np.nan, np.inf
     take(monkeypatch, Tile(4, 4, False))
+    assert last_launch(model, feeds, precision="fp32").kernel.family == "stencil"
     with onnxgpu.Session(model, device=device, precision="fp32") as session:
         (y,) = check_session(session, model, feeds)
     assert np.isfinite(y[..., [8, 10, 11, 12, 13, 14, 15]]).all()
@@ -110,7 +110,7 @@ def test_an_epilogue_with_a_residual_and_two_outputs(device, monkeypatch):
     model.graph.node.append(node("Add", "r t", "z"))
     model.graph.output.add(name="z")
     take(monkeypatch, Tile(8, 4, False))
-    assert len(plan_for(model, feeds, "sm_90a").launches) == 1
+    assert [x.kernel.family for x in plan_for(model, feeds, "sm_90a").launches] == ["stencil"]
     check(model, feeds, device)
 
 
@@ -119,9 +119,21 @@ def test_a_pool_with_indices(device, monkeypatch):
     pool = node("MaxPool", "t", "y at", kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 2])
     model = model_of([node("Transpose", "x", "t", perm=[0, 3, 1, 2]), pool], feeds, outputs="y at")
     monkeypatch.setattr(stencil, "_is_plain_quicker", lambda *_: False)
-    take(monkeypatch, Tile(4, 3, False))
+    take(monkeypatch, Tile(2, 3, True))
     assert last_launch(model, feeds).kernel.family == "stencil"
     check(model, feeds, device)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_a_pool_whose_windows_overlap(device, operator):
+    feeds = {"x": random(2, 6, 11, 16, dtype=np.float16)}
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node(operator, "t", "p", kernel_shape=[5, 5], pads=[2, 1, 2, 3]),
+        node("Transpose", "p", "y", perm=[0, 2, 3, 1]),
+    ]
+    assert last_launch(model_of(nodes, feeds), feeds).kernel.family == "stencil"
+    check(model_of(nodes, feeds), feeds, device)
 
 
 def test_tuning_may_choose_the_plain_reduction():

@@ -21,7 +21,6 @@ from onnxgpu.ir.sizes import unflatten, volume
 from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.data import Launch
 
-SMALL_WINDOW = 9  # up to here, a reduction over one channel is bound by memory either way
 LARGE_WINDOW = 128
 TUNED_TILES = 6
 EARLY_BYTES = 256  # of registers, for the epilogue's reads
@@ -163,16 +162,18 @@ def _is_plain_quicker(context: Context, stencil: Stencil, store: Store) -> bool:
     windows = context.guess(volume(x.extent for x in stencil.rows))
     if stencil.points > LARGE_WINDOW and windows < context.options.target.multiprocessors * THREADS:
         return True  # its threads share a window
-    shares_reads = stencil.group > 1 and steps_by_one(store.offset, stencil.channel)
-    return not stencil.has_weights or (stencil.points <= SMALL_WINDOW and not shares_reads)
+    if stencil.is_channels_last and steps_by_one(store.offset, stencil.channel):
+        return not stencil.has_weights and stencil.shift > 1  # a strided pool has little to share
+    return not stencil.has_weights or stencil.points <= stencil_tiles.SMALL_WINDOW
 
 
 def emit(
     context: Context, stencil: Stencil, all_rows: Sequence[Expr], reduction: Reduction, stores: Sequence[Store]
 ) -> Launch:
     """The best tile, or the plain reduction where that is as quick."""
-    tiles: list[Tile | None] = [*stencil_tiles.ranked(context, stencil)[:TUNED_TILES]]
-    tiles.insert(0 if _is_plain_quicker(context, stencil, stores[0]) else len(tiles), None)
+    is_plain = _is_plain_quicker(context, stencil, stores[0])
+    ranked = [] if is_plain and not context.options.tune else stencil_tiles.ranked(context, stencil)[:TUNED_TILES]
+    tiles = [None, *ranked] if is_plain else [*ranked, None]
     first, *others = (
         rows.emit(context, tuple(all_rows), stencil.columns, [reduction], stores, [])
         if tile is None

@@ -19,6 +19,8 @@ MOST_LANES = 8
 MOST_OUTPUTS = 8
 MOST_REGISTERS = 168
 THREADS = 128
+SMALL_WINDOW = 9  # is always written out whole
+LOAD_CYCLES = 450
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Stencil:
     shift: int  # the taps by which their windows differ
     group: int  # how many channels in a row read the same elements
     has_weights: bool
-    itemsize: int
+    itemsize: int  # of the input
+    total_words: int  # registers for one output's accumulators
 
     @property
     def points(self) -> int:
@@ -97,7 +100,7 @@ def find(context: Context, rows: Index, columns: Index, reductions: Sequence[Red
     position = min(sliding, key=lambda x: max(steps[x], tap_step) // math.gcd(steps[x], tap_step))
     gap, shift = (step // math.gcd(steps[position], tap_step) for step in (tap_step, steps[position]))
     parts = _unrolled_parts(columns, steps, main.attr.dtype.itemsize)
-    overlaps = shift < parts[-1] and gap < context.guess(position.extent)
+    overlaps = shift < parts[-1] and gap < max(context.guess(position.extent), 2)
     if not overlaps and divisors.get(channel, 1) == 1:
         return None
     return Stencil(
@@ -111,6 +114,7 @@ def find(context: Context, rows: Index, columns: Index, reductions: Sequence[Red
         group=divisors.get(channel, algebra.content(channel.extent)),
         has_weights=bool(weights),
         itemsize=main.attr.dtype.itemsize,
+        total_words=sum(-(-x.dtype.itemsize // 4) for x in values),
     )
 
 
@@ -129,18 +133,17 @@ class _Estimate:
         words = sum(count * -(-width * stencil.itemsize // 4) for count, width in accesses)
         sums = tile.lanes * tile.outputs
         self.terms = unrolled * tile.outputs
-        self.registers = words + sums * -(-stencil.itemsize // 4) + 24
+        self.registers = words + sums * stencil.total_words + 24
 
-        rounds = stencil.points // unrolled
+        # The factors are fitted to timings on an H100.
+        rounds, loads = stencil.points // unrolled, sum(count for count, _ in accesses)
         conversions = (inputs + weights) * (stencil.itemsize < 4)
-        per_round = unrolled * sums + conversions + 2 * sum(count for count, _ in accesses) + words // 2
-        instructions = rounds * per_round + 60 + 8 * sums
+        per_round = unrolled * sums + conversions // 2 + 2 * loads + 2 * words
+        per_warp = rounds * per_round + self.registers * sums // 10 + 64
         others = math.prod(context.guess(x.extent) for x in stencil.rows if x is not stencil.position)
         threads = others // tile.lanes * -(-length // (tile.outputs * stencil.gap)) * stencil.gap
         warps = -(-threads // (THREADS * context.options.target.multiprocessors))  # on the busiest scheduler
-        resident = max(1, min(512 // self.registers, 16))
-        busy, waiting = max(instructions, 4 * rounds * words), 500 * (rounds + 1)
-        self.cycles = warps * busy + -(-warps // resident) * waiting
+        self.cycles = warps * per_warp + rounds * LOAD_CYCLES
 
 
 def _outputs(context: Context, stencil: Stencil) -> list[int]:
@@ -157,7 +160,7 @@ def ranked(context: Context, stencil: Stencil) -> list[Tile]:
     """The tiles that fit in registers, the one expected to be quickest first."""
     channels, group = algebra.content(stencil.channel.extent), stencil.group
     widths = [x for x in range(1, MOST_LANES + 1) if channels % x == 0 and (x % group == 0 or group % x == 0)]
-    unrollings = (True,) if math.prod(stencil.parts) == stencil.points else (False, True)
+    unrollings = (True,) if stencil.points <= max(math.prod(stencil.parts), SMALL_WINDOW) else (False, True)
     tiles = [Tile(x, count, whole) for count in _outputs(context, stencil) for x in widths for whole in unrollings]
     estimates = {tile: _Estimate(context, stencil, tile) for tile in tiles}
     fitting = [tile for tile, x in estimates.items() if x.registers <= MOST_REGISTERS and x.terms <= MOST_TERMS]
