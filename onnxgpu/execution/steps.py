@@ -40,7 +40,7 @@ class Formulas:
 
     def shapes(self, values: Mapping[str, Number]) -> list[tuple[int, ...]]:
         distinct = [tuple(map(int, shape(values))) for shape in self._shapes]
-        return [distinct[number] for number in self._shape_numbers]
+        return list(map(distinct.__getitem__, self._shape_numbers))
 
 
 _prepared: weakref.WeakKeyDictionary[Segment, Formulas] = weakref.WeakKeyDictionary()
@@ -94,4 +94,4 @@ class StepFinder:
             for position, elements in formulas.known.items()
         }
         results = tuple(zip(formulas.results, shapes, strict=True))
-        return Step(instance, formulas, self._workspace.demand(instance, values), results, dict(values), known)
+        return Step(instance, formulas, self._workspace.demand(instance, values), results, values.copy(), known)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -142,14 +142,15 @@ class Borrowed:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in bytes; None if dense
+    is_usable_in_place: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        memory = self.memory
+        self.is_usable_in_place = self.strides is None and memory.nbytes > 0 and memory.address % _VECTOR_BYTES == 0
 
     @property
     def nbytes(self) -> int:
         return self.memory.nbytes
-
-    @property
-    def is_usable_in_place(self) -> bool:
-        return self.strides is None and self.memory.nbytes > 0 and self.memory.address % _VECTOR_BYTES == 0
 
     def part(self, axis: int, start: int, count: int | None) -> Borrowed:
         """A view of `count` positions along an axis. With None, it is one position, and the axis is dropped."""
@@ -159,7 +160,7 @@ class Borrowed:
             del strides[axis], shape[axis]
         else:
             shape[axis] = count
-        return _borrowed(address, self.memory.owner, self.dtype, tuple(shape), strides)
+        return _borrowed(address, self.memory, self.dtype, tuple(shape), strides)
 
     def copy_to(self, device: Device, address: int) -> None:
         if self.strides is None:

@@ -23,6 +23,7 @@ from onnxgpu.runtime.staging import Pinned, Staging, Unstaged
 OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
 _RESIDENT_THREADS = 2048
+_MOST_CONFIGURATIONS = 512
 _EXTERNAL_EVENT = 1  # CU_EVENT_RECORD_EXTERNAL
 _ANY_ADDRESS = 1 << 40  # the driver only checks the alignment of the address in a tensor map
 
@@ -61,6 +62,7 @@ class CudaDevice(Device):
         self.compiler = Nvrtc(arch)
         self.driver_version = check(cu.cuDriverGetVersion())
         self._context = context or driver.primary_context(ordinal)
+        self._configurations: dict[object, Any] = {}  # of launches, which are slow to make
         self._is_callers_stream, self.is_closed = stream is not None, False
         with self:
             # Captures always go to this stream: other threads may use a caller's, and a default one cannot be captured.
@@ -152,7 +154,7 @@ class CudaDevice(Device):
     def encode_relative_tensor_map(self, recipe: TensorMap, evaluate: Evaluator) -> bytes:
         return tensor_maps.encode_relative(recipe, _ANY_ADDRESS, evaluate, self.driver_version)
 
-    def prepare(self, kernel: Kernel, blocks: int, arguments: bytes, overlaps: bool) -> Call:
+    def _configure(self, kernel: Kernel, blocks: int, overlaps: bool) -> Any:
         if blocks > MOST_BLOCKS:
             raise DeviceError(f"a kernel would need {blocks:,} blocks, more than a GPU takes; try smaller inputs")
         cu, attributes = self._api, []
@@ -176,6 +178,15 @@ class CudaDevice(Device):
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def prepare(self, kernel: Kernel, blocks: int, arguments: bytes, overlaps: bool) -> Call:
+        key = (blocks, kernel.threads, kernel.shared_bytes, kernel.cluster, overlaps)
+        if key not in self._configurations:
+            if len(self._configurations) >= _MOST_CONFIGURATIONS:
+                self._configurations.clear()
+            self._configurations[key] = self._configure(kernel, blocks, overlaps)
+        cu, config = self._api, self._configurations[key]
         block = ctypes.create_string_buffer(arguments, len(arguments))
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(block))
         function = self._functions[kernel][1]

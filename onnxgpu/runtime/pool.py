@@ -11,6 +11,8 @@ from onnxgpu.plan.arena import ALIGNMENT, aligned
 from onnxgpu.runtime.growth import GROWTHS, Growth
 from onnxgpu.runtime.memory import Memory
 
+_FEW_BLOCKS = 4
+
 
 @dataclass(eq=False, slots=True)
 class _Slab:
@@ -28,16 +30,19 @@ class _Slab:
 _Block = tuple[_Slab, int, int]  # with its address, and the bytes that were asked for
 
 
-class _Loan:
+class _Loan(Memory):
     """Hands a block back when the last array over it is gone."""
 
-    __slots__ = ("_block", "_returned")
+    __slots__ = ("_returned",)
 
-    def __init__(self, block: _Block, returned: deque[_Block]) -> None:
-        self._block, self._returned = block, returned
+    def __init__(self, address: int, nbytes: int, slab: _Slab, returned: deque[_Block]) -> None:
+        self.address, self.nbytes, self.owner, self._returned = address, nbytes, slab, returned
+
+    def part(self, offset: int, nbytes: int) -> Memory:
+        return Memory(self.address + offset, nbytes, self)
 
     def __del__(self) -> None:
-        self._returned.append(self._block)
+        self._returned.append((self.owner, self.address, self.nbytes))
 
 
 class Pool:
@@ -48,7 +53,7 @@ class Pool:
 
     def __init__(self, allocate: Callable[[int], Memory], wait_for_readers: Callable[[], None]) -> None:
         self.growth: Growth = GROWTHS["gradual"]
-        self.page_bytes = 1  # to which the device rounds up an allocation of more than half as many
+        self.page_bytes = 1  # in which the device hands out memory
         self._allocate, self._wait_for_readers = allocate, wait_for_readers
         self._returned: deque[_Block] = deque()  # filled from any thread
         self._open: dict[int, list[_Slab]] = {}  # those with idle blocks, by the size of a block
@@ -60,7 +65,7 @@ class Pool:
         if self._returned:
             self._take_back()
         counts = {nbytes: sizes.count(nbytes) for nbytes in sorted(set(sizes), reverse=True)}
-        self._most_asked = max(self._most_asked, self._asked + sum([aligned(x or 1) * n for x, n in counts.items()]))
+        self._most_asked = max(self._most_asked, self._asked + sum(sizes))
         lent = {nbytes: self._idle_blocks(nbytes, count) for nbytes, count in counts.items()}
         for nbytes, blocks in lent.items():
             if len(blocks) < counts[nbytes]:
@@ -70,15 +75,17 @@ class Pool:
     def _room(self) -> int:
         return self.growth(self._most_asked, self._most_asked)
 
-    def _in_pages(self, nbytes: int) -> int:
-        return nbytes + -nbytes % self.page_bytes if 2 * nbytes > self.page_bytes else nbytes
+    def _in_pages(self, count: int, block_bytes: int) -> int:
+        """The rest of a page is taken anyway, unless others share it. Many growing blocks would soon take it all."""
+        nbytes = count * block_bytes
+        return nbytes + -nbytes % self.page_bytes if 2 * nbytes > self.page_bytes or count > _FEW_BLOCKS else nbytes
 
     def _idle_blocks(self, nbytes: int, count: int) -> list[Memory]:
         blocks: list[Memory] = []
         while count and (fitting := [size for size in self._open if size >= nbytes]):
             slab = self._open[min(fitting)][-1]
             taken, size = min(count, len(slab.idle)), aligned(nbytes or 1)
-            is_roomy = taken * slab.block_bytes > self._in_pages(taken * self.growth(size, size))
+            is_roomy = taken * slab.block_bytes > self._in_pages(taken, self.growth(size, size))
             if is_roomy and self._on_loan + taken * slab.block_bytes > self._room():
                 break
             blocks += self._take(slab, nbytes, taken)
@@ -87,22 +94,22 @@ class Pool:
 
     def _take(self, slab: _Slab, nbytes: int, count: int) -> list[Memory]:
         """From the last of the open slabs of its size."""
-        addresses, size, returned = slab.idle[-count:], aligned(nbytes or 1), self._returned
+        addresses, returned = slab.idle[-count:], self._returned
         del slab.idle[-count:]
         if not slab.idle:
             self._open[slab.block_bytes].pop()
             if not self._open[slab.block_bytes]:
                 del self._open[slab.block_bytes]
-        self._asked += count * size
+        self._asked += count * nbytes
         self._on_loan += count * slab.block_bytes
-        return [Memory(address, nbytes, _Loan((slab, address, size), returned)) for address in addresses]
+        return [_Loan(address, nbytes, slab, returned) for address in addresses]
 
     def _new_blocks(self, nbytes: int, count: int) -> list[Memory]:
         exact = aligned(nbytes or 1)
         outgrown = max((size for size in self._open if size < exact), default=0)
         total = count * self.growth(outgrown, exact)
-        if outgrown and 2 * total > self.page_bytes:  # the rest of a page is taken anyway, and puts off the next growth
-            total = max(self._in_pages(count * exact), total - total % self.page_bytes)
+        if outgrown and (paged := self._in_pages(count, exact)) % self.page_bytes == 0:
+            total = max(paged, total - total % self.page_bytes)
         size = total // count // ALIGNMENT * ALIGNMENT
         self.trim(self._room() - count * size)
         try:

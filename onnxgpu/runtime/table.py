@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Table:
         moving = [x for x in arguments if isinstance(x, Pointer) and x.may_move]
         self.offsets |= {x: 8 * (words + layout.numbers[x.buffer]) for x in moving}
         self._sizes = values_of(tuple(size for block in blocks for size in block.sizes))
+        self._pack = struct.Struct(f"{sum(len(block.sizes) for block in blocks) + len(layout.slots)}q").pack
 
         # Layers of one shape have maps that differ in their addresses alone, which are added last.
         forms: dict[tuple[Any, ...], int] = {}
@@ -55,10 +57,10 @@ class Table:
         constant_address: Callable[[Buffer], int],
     ) -> bytes:
         """`slots` and `scratch` are the buffers' addresses."""
-        numbers = np.array((*self._sizes(values), *slots), np.int64)
+        numbers = self._pack(*self._sizes(values), *slots) + scratch.tobytes()
         if not self._maps:
-            return numbers.tobytes() + scratch.tobytes()
-        words = np.concatenate((self._maps_for(device, values, constant_address), numbers, scratch))
+            return numbers
+        words = np.concatenate((self._maps_for(device, values, constant_address), np.frombuffer(numbers, np.int64)))
         words[self._map_starts] += words[self._map_buffers]
         return words.tobytes()
 
