@@ -20,7 +20,7 @@ class Classifier:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         scores = self.session.run(None, {self.session.get_inputs()[0].name: batch["data"]})[0]
-        return {"label": scores.argmax(axis=1)}
+        return {"label": scores.argmax(axis=1), "score": scores.max(axis=1)}
 
 
 def main(path: str) -> None:
@@ -36,7 +36,8 @@ def main(path: str) -> None:
         num_gpus=min(gpus, 1),
         batch_size=4,
     )
-    print("labels:", *(row["label"] for row in labels.take_all()))
+    for row in labels.take_all():
+        print(f"label {row['label']} with a score of {row['score']:.6f}")
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ def use(given: onnxgpu.Session) -> None:
     session = given
 
 
-def classify(images: NDArray[Any]) -> list[int]:
+def best_scores(images: NDArray[Any]) -> list[float]:
     scores = session.run(None, {session.get_inputs()[0].name: images})[0]
-    return [int(x) for x in scores.argmax(axis=1)]
+    return [round(float(x), 6) for x in scores.max(axis=1)]
 
 
 def main(path: str, device: str = "auto") -> None:
@@ -31,10 +31,10 @@ def main(path: str, device: str = "auto") -> None:
     shape = (session.get_inputs()[0].shape or [])[1:]
     batches = np.random.default_rng(0).standard_normal((6, 2, *shape), np.float32)
     with ThreadPoolExecutor(4) as threads:
-        print("threads:", *threads.map(classify, batches))
+        print("threads:", *threads.map(best_scores, batches))
     # CUDA does not survive a fork, so the processes are spawned. Each unpickles the session once.
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), initializer=use, initargs=(session,)) as pool:
-        print("processes:", *pool.map(classify, batches))
+        print("processes:", *pool.map(best_scores, batches))
 
 
 if __name__ == "__main__":

@@ -62,22 +62,27 @@ def lines_of(example, *arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout.splitlines()
 
 
-def labels_of(path, *leading_shape):
+def best_scores(path, *leading_shape):
     """Of the examples' random images, from the reference."""
     reference = ReferenceEvaluator(str(path))
     with onnxgpu.Session(path, device="host") as session:
         (given,) = session.get_inputs()
     images = np.random.default_rng(0).standard_normal((*leading_shape, *given.shape[1:]), np.float32)
-    return reference.run(None, {given.name: images.reshape(-1, *given.shape[1:])})[0].argmax(axis=1).tolist()
+    return reference.run(None, {given.name: images.reshape(-1, *given.shape[1:])})[0].max(axis=1)
 
 
 def numbers_in(line):
     return [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\d|\d", line)]
 
 
-def test_threads_and_processes_give_the_same_labels(classifier, device):
-    threads, processes = lines_of("workers.py", classifier, device)
-    assert numbers_in(threads) == numbers_in(processes) == labels_of(classifier, 6, 2)
+def fractions_in(text):
+    return [float(x) for x in re.findall(r"\d+\.\d+", text)]
+
+
+def test_threads_and_processes_give_the_same_scores(classifier, device):
+    threads, processes = map(fractions_in, lines_of("workers.py", classifier, device))
+    assert threads == processes
+    np.testing.assert_allclose(threads, best_scores(classifier, 6, 2), atol=1e-5 if device == "host" else 2e-3)
 
 
 def test_batches_grow_until_the_memory_limit_refuses_one(classifier, device):
@@ -95,13 +100,13 @@ def test_ray_data_labels_every_image(classifier, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps it on the loopback address
-    (labels,) = (line for line in lines_of("ray_batches.py", classifier) if line.startswith("labels:"))
-    assert sorted(numbers_in(labels)) == sorted(labels_of(classifier, 12))
+    rows = [line for line in lines_of("ray_batches.py", classifier) if line.startswith("label ")]
+    np.testing.assert_allclose(sorted(fractions_in(" ".join(rows))), sorted(best_scores(classifier, 12)), atol=2e-3)
 
 
 @pytest.mark.gpu
 def test_a_model_runs_inside_torchs_graph(classifier):
     pytest.importorskip("torch")
-    scores = [re.findall(r"-?\d+\.\d+", line) for line in lines_of("callers_stream.py", classifier)]
+    scores = list(map(fractions_in, lines_of("callers_stream.py", classifier)))
     assert len(scores) == 3 and all(inside == outside for inside, outside in scores)
     assert len({inside for inside, _ in scores}) > 1

@@ -15,7 +15,7 @@ from onnxgpu.ir.dtypes import DType
 from onnxgpu.runtime.arrays import Borrowed, DeviceArray
 from onnxgpu.runtime.common import Runtime
 from onnxgpu.runtime.copies import copy_all
-from onnxgpu.runtime.device import Memory
+from onnxgpu.runtime.memory import Memory
 
 Array: TypeAlias = NDArray[Any] | Borrowed  # strings are always on the host
 # A list is a sequence. It is never changed, and its arrays own their memory, which no run overwrites.

@@ -15,7 +15,7 @@ from onnxgpu.ir.dtypes import STRING
 from onnxgpu.plan.data import Call
 from onnxgpu.planner.feed import MOST_HOST_ELEMENTS, Feed
 from onnxgpu.runtime.arrays import Borrowed
-from onnxgpu.runtime.device import Memory
+from onnxgpu.runtime.memory import Memory
 
 if TYPE_CHECKING:
     from onnxgpu.execution import Execution

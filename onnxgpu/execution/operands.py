@@ -18,7 +18,7 @@ from onnxgpu.plan.strings import StringTable
 from onnxgpu.planner.feed import Feed
 from onnxgpu.runtime.arrays import Borrowed
 from onnxgpu.runtime.demand import Slot
-from onnxgpu.runtime.device import Memory
+from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.workspace import Workspace
 
 

@@ -24,7 +24,7 @@ from onnxgpu.planner.lower import RANDOM_STATE, value_name
 from onnxgpu.planner.planner import Planner
 from onnxgpu.runtime.common import Runtime
 from onnxgpu.runtime.demand import Slot
-from onnxgpu.runtime.device import Memory
+from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.workspace import Workspace
 
 _TO_BE_LENT = Memory(0, 1 << 63, None)

@@ -15,7 +15,8 @@ from onnxgpu.errors import InputError, UnsupportedError
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.plan.data import Kernel
-from onnxgpu.runtime.device import Device, Memory
+from onnxgpu.runtime.device import Device
+from onnxgpu.runtime.memory import Memory
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13
 _KIND_CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5, "bool": 6}

@@ -26,8 +26,9 @@ from onnxgpu.plan.user import Callback
 from onnxgpu.plugins import Operator, TensorType
 from onnxgpu.runtime import driver, libraries
 from onnxgpu.runtime.arrays import DeviceArray
-from onnxgpu.runtime.device import Device, Memory
+from onnxgpu.runtime.device import Device
 from onnxgpu.runtime.libraries import Handle, Library
+from onnxgpu.runtime.memory import Memory
 
 _NOT_CAPTURING, _CAPTURE_INVALIDATED = 0, 2  # CUstreamCaptureStatus
 

@@ -9,8 +9,9 @@ from onnxgpu.plan import arena
 from onnxgpu.plan.data import Buffer, Launch, Segment
 from onnxgpu.runtime import arguments
 from onnxgpu.runtime.compilers import Progress
-from onnxgpu.runtime.device import Device, Memory
+from onnxgpu.runtime.device import Device
 from onnxgpu.runtime.faults import FaultRecord
+from onnxgpu.runtime.memory import Memory
 
 
 @dataclass(frozen=True)

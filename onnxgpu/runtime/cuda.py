@@ -15,9 +15,10 @@ from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
 from onnxgpu.runtime import driver, tensor_maps
 from onnxgpu.runtime.compilers import Nvrtc
-from onnxgpu.runtime.device import Call, Device, Memory
+from onnxgpu.runtime.device import Call, Device
 from onnxgpu.runtime.driver import check
 from onnxgpu.runtime.handles import LEGACY_STREAM
+from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.staging import Pinned, Staging, Unstaged
 
 OLDEST_CAPABILITY = 75

@@ -22,7 +22,7 @@ from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
 from onnxgpu.runtime.budget import Budget
 from onnxgpu.runtime.compilers import Compiler, Progress
-from onnxgpu.runtime.memory import Memory as Memory
+from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.pool import Pool
 
 Call = Callable[[], None]

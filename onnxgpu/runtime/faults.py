@@ -7,7 +7,8 @@ import struct
 import numpy as np
 
 from onnxgpu.errors import IndexOutOfRangeError
-from onnxgpu.runtime.device import Device, Memory
+from onnxgpu.runtime.device import Device
+from onnxgpu.runtime.memory import Memory
 
 
 class FaultRecord:

@@ -26,7 +26,8 @@ from onnxgpu.plan.data import Kernel
 from onnxgpu.plan.options import HOST
 from onnxgpu.runtime import joining
 from onnxgpu.runtime.compilers import HostCompiler, processors
-from onnxgpu.runtime.device import Call, Device, Memory, bytes_at, bytes_of, in_sequence
+from onnxgpu.runtime.device import Call, Device, bytes_at, bytes_of, in_sequence
+from onnxgpu.runtime.memory import Memory
 
 _THREADS_WORTH_A_WORKER = 4096
 _per_thread = threading.local()

@@ -16,7 +16,8 @@ from onnxgpu.runtime.callbacks import Site
 from onnxgpu.runtime.capacity import capacity_for
 from onnxgpu.runtime.common import Runtime
 from onnxgpu.runtime.demand import Layout
-from onnxgpu.runtime.device import Call, Memory, in_sequence
+from onnxgpu.runtime.device import Call, in_sequence
+from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.table import Table
 
 MOST_RECORDINGS = 64  # of one instance, for the addresses, and the shapes of its callbacks, that it has met

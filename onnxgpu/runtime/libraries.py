@@ -8,7 +8,8 @@ from typing import Any
 
 from onnxgpu.errors import DeviceError, UsageError
 from onnxgpu.runtime.cuda import CudaDevice
-from onnxgpu.runtime.device import Device, Memory
+from onnxgpu.runtime.device import Device
+from onnxgpu.runtime.memory import Memory
 
 
 @dataclass(frozen=True)

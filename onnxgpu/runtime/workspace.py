@@ -12,8 +12,8 @@ from onnxgpu.ir.traverse import Values
 from onnxgpu.plan.data import Segment
 from onnxgpu.runtime.common import Runtime
 from onnxgpu.runtime.demand import ARENA, Demand, Layout, Slot
-from onnxgpu.runtime.device import Memory
 from onnxgpu.runtime.instance import Instance
+from onnxgpu.runtime.memory import Memory
 
 _NEW_TABLE: Slot = ("table", "")
 _MISSING = Memory(0, -1, None)
