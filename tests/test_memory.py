@@ -206,3 +206,16 @@ def test_a_block_that_comes_back_from_a_cycle_has_not_been_freed():
     assert pool.lend([512])[0].address == 1 << 20 and not freed
     pool.close()
     assert freed == [512]
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize(("words", "width", "tokens"), [(203, 128, 20), (1003, 64, 1), (200, 72, 20)])
+def test_a_tied_embedding_is_held_once(words, width, tokens, device):
+    table, feeds = random(words, width, dtype=np.float16, scale=0.2), {"at": np.arange(tokens) * 37 % words - 9}
+    nodes = [node("Gather", "table at", "rows"), node("Transpose", "table", "head"), node("MatMul", "rows head", "y")]
+    tied = model_of(nodes, feeds, {"table": table}, "y rows")
+    with onnxgpu.Session(tied, device=device) as session:
+        np.testing.assert_array_equal(check_session(session, tied, feeds)[1], table[feeds["at"]])
+        assert session._execution.runtime.constants.nbytes < 1.6 * table.nbytes
+        with pytest.raises(onnxgpu.IndexOutOfRangeError):
+            session.run(None, {"at": feeds["at"] + words + 9})

@@ -17,6 +17,7 @@ from onnxgpu.planner.cone import Cone
 from onnxgpu.planner.pixel_sums import split_pixel_sums
 from onnxgpu.planner.projections import merge_projections
 from onnxgpu.planner.quantized import use_integer_products
+from onnxgpu.planner.tied_weights import share_packed_tables
 
 LONG_REDUCTION = 1 << 16
 REDUCTION_CHUNK = 8192
@@ -39,6 +40,7 @@ def rewrite(cone: Cone, options: Options, assumptions: Assumptions, remarks: lis
                 for old, new in zip(primitive.outputs, better, strict=False):
                     cone.redefine(old, new)
                     changed = True
+    share_packed_tables(cone)
 
 
 def _better(

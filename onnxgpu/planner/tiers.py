@@ -16,6 +16,7 @@ from onnxgpu.ir.tensor import Conv, Layout, MatMul, Tensor, Window
 from onnxgpu.ir.views import move_axis, narrow, padded_load, reshape
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.cone import Cone
+from onnxgpu.planner.tied_weights import note_packed
 from onnxgpu.planner.unrounded import unrounded
 
 FEW = 8  # with fewer columns or less depth, a tile would be mostly padding, and a reduction is quicker
@@ -118,8 +119,9 @@ def for_matmul(cone: Cone, primitive: MatMul, options: Options, remarks: list[st
     packed, row_bytes, packing = _packed(
         lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, int(columns), int(depth), element, result.dtype
     )
+    note_packed(cone, b, unpacked := _unpacked(packed, packing, b.shape))
     if element.is_float and rows <= MOST_VECTORS:
-        return expand_matmul(result, unrounded(cone, a, options), _unpacked(packed, packing, b.shape))
+        return expand_matmul(result, unrounded(cone, a, options), unpacked)
     return Tensor(result.shape, result.dtype, Product((a, packed), None, 1, tier, element, row_bytes, packing))
 
 
