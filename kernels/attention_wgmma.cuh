@@ -12,9 +12,10 @@ constexpr int AHEAD = STAGES - 1 - OVERLAPS;  // with OVERLAPS, a stage's values
 constexpr float TOLERATED_RISE = 4;           // of a score over the row's shift, which saves most rescalings
 constexpr float VANISHING = -88;              // a score this far under the shift has a weight of exactly 0
 
-// Keys are shuffled within each 32, so that a thread's scores are those of 8 adjacent keys and a mask is read in vectors.
-DEVICE int key_in_column(int column) { return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2; }
-DEVICE int own_key(int i) { return i / 8 * 32 + threadIdx.x % 4 * 8 + i % 8; }
+// Where a mask can be read in vectors, keys are shuffled within each 32, so that a thread's are 8 adjacent ones.
+constexpr int RUN = SCORE_LANES > 2 ? 8 : 2;
+DEVICE int key_in_column(int column) { return RUN == 2 ? column : (column & ~30) | (column & 6) << 2 | (column & 24) >> 2; }
+DEVICE int own_key(int i) { return (i / RUN * 4 + threadIdx.x % 4) * RUN + i % RUN; }
 
 // Into swizzled slabs. Unless they are all there, rows from `count` on are zero.
 template <int ROWS, int CHUNKS, bool ARE_KEYS, bool ARE_ALL_THERE, class Source>

@@ -205,3 +205,16 @@ def test_cupys_arrays_go_in_and_out_on_another_librarys_stream(library):
         session.bind({"x": x}, outputs={"y": y}).run()
         np.testing.assert_array_equal(cupy.asarray(returned).get(), np.maximum(X.T[:, ::-1], 0).T)
         np.testing.assert_array_equal(y.get(), np.maximum(X[:, ::-1], 0).T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("protocol", ["from_dlpack", "as_tensor"])
+def test_an_array_of_a_run_that_returned_early_is_whole_when_it_is_taken(protocol, torch):
+    with onnxgpu.Session(FREE, device="cuda", precision="fp32", dynamic=["rows"]) as session:
+        x = session.to_device(X)
+        session.run(None, {"x": session.to_device(-X)})
+        with torch.cuda.stream(torch.cuda.ExternalStream(session.device.stream)):
+            torch.cuda._sleep(100_000_000)
+        (y,) = session.run(None, {"x": x})
+        taken = torch.from_dlpack(y) if protocol == "from_dlpack" else torch.as_tensor(y, device="cuda")
+        np.testing.assert_array_equal(taken.cpu().numpy(), np.maximum(X[:, ::-1], 0))

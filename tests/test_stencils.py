@@ -68,7 +68,7 @@ def test_a_tile_gives_the_reference(device, monkeypatch, name, dtype):
     model, feeds = layer(shape, columns, kernel, dtype, **attributes)
     monkeypatch.setattr(stencil_tiles, "MOST_REGISTERS", 1000)
     take(monkeypatch, tile)
-    assert last_launch(model, feeds).detail.endswith(str(tile))
+    assert last_launch(model, feeds, precision="fp32").detail.endswith(str(tile))
     check(model, feeds, device, TOLERANCES[dtype])
 
 
@@ -155,12 +155,6 @@ def test_the_chosen_tile_fits_in_registers(shape, kernel, groups, dtype):
     launch = last_launch(*layer(shape, shape[-1], (kernel, kernel), dtype, group=groups, pads=[kernel // 2] * 4))
     assert launch.kernel.family == "stencil"
     compile_cleanly(launch.kernel)
-
-
-def test_groups_of_48_channels_stay_on_wgmma(device):
-    model, feeds = convolution((2, 96, 70), 96, (5,), np.float16, group=2, pads=[2, 2])
-    assert last_launch(model, feeds).kernel.family == "wgmma"
-    check(model, feeds, device, precision="tf32")
 
 
 def test_the_copy_for_a_stem_walks_along_the_image_rows():

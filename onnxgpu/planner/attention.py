@@ -12,12 +12,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from onnxgpu.codegen.attention import LARGEST_HEAD, PRODUCTS, Attention, score_variables
+from onnxgpu.codegen.group import steps_by_one
 from onnxgpu.ir import scalar, views
-from onnxgpu.ir.build import generate
+from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.dtypes import FLOAT32
-from onnxgpu.ir.expr import TRUE, Expr, held
+from onnxgpu.ir.expr import ONE, TRUE, Expr, held
 from onnxgpu.ir.sizes import flatten, same
-from onnxgpu.ir.tensor import Index, Map, MatMul, Primitive, Reduce, Tensor
+from onnxgpu.ir.tensor import Index, Layout, Map, MatMul, Primitive, Reduce, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.cone import Cone
@@ -129,11 +130,19 @@ class _Match:
         def replace(load: Expr, args: tuple[Expr, ...]) -> Expr:
             if load.attr is not scores:
                 _require(load.attr not in self.between)
-                return rebuild(load, args)
+                return _along_keys(load, args, variables[-1])
             _require(args[0] is TRUE and flatten(args[1:], scores.extents) is flatten(variables, self.second.a.extents))
             return products.narrow(scores.dtype)
 
         return LoadRewriter(replace)(substitute(score, self.at, variables))
+
+
+def _along_keys(load: Expr, args: tuple[Expr, ...], key: Expr) -> Expr:
+    """A constant mask or bias is copied once if its keys are not adjacent, as in a table of relative positions."""
+    axis = next((axis for axis, x in enumerate(args[1:]) if steps_by_one(x, key)), None)
+    if axis is None or not load.attr.is_constant or all(x is ONE for x in load.attr.extents[axis + 1 :]):
+        return rebuild(load, args)
+    return stored(load.attr, Layout(axis)).load(args[1:], args[0])
 
 
 def _without_scale(cone: Cone, operand: Tensor) -> tuple[Tensor, float]:

@@ -46,13 +46,12 @@ def is_few(size: Dim) -> bool:
     return isinstance(size, int) and size < FEW
 
 
-def _row_bytes(depth: Dim, element: DType, is_exact: bool) -> int:
-    """The widest step that adds little padding; with `is_exact`, none if that can be."""
+def _row_bytes(depth: Dim, element: DType) -> int:
+    """The widest step that adds little padding."""
     if not isinstance(depth, int):
         return 128
     nbytes = depth * element.itemsize
-    padding = 0 if is_exact and nbytes % 32 == 0 else nbytes // 3
-    return next((width for width in (128, 64) if -nbytes % width <= padding), 32)
+    return next((width for width in (128, 64) if -nbytes % width <= nbytes // 3), 32)
 
 
 def _packed(
@@ -63,10 +62,9 @@ def _packed(
     channels: int,
     element: DType,
     result: DType,
-    is_exact: bool = False,
 ) -> tuple[Tensor, int, Packing]:
     """weight(group, column, tap, channel, mask) in the order that `Packing` describes, and the bytes of a step."""
-    row_bytes = _row_bytes(channels, element, is_exact)
+    row_bytes = _row_bytes(channels, element)
     depth = row_bytes // element.itemsize
     lanes = 8 if min(element.itemsize, result.itemsize) == 2 else 4
     packing = Packing(1 if columns % lanes and columns > WIDE else lanes, -(-channels // depth))
@@ -155,10 +153,7 @@ def for_conv(cone: Cone, primitive: Conv, options: Options, remarks: list[str]) 
     def weight(group: Expr, column: Expr, tap: Expr, channel: Expr, mask: Expr) -> Expr:
         return weights.load((group * columns + column, channel, *unflatten(tap, window.kernel)), mask)
 
-    is_exact = groups > 1 and options.tier == "wgmma" and element.is_float  # a tensor map would read the next group
-    packed, row_bytes, packing = _packed(
-        weight, groups, taps, int(columns), int(channels), element, result.dtype, is_exact
-    )
+    packed, row_bytes, packing = _packed(weight, groups, taps, int(columns), int(channels), element, result.dtype)
     obstacle = None
     if options.tier == "wgmma":
         if not wgmma.supports_window(window) or result.shape[0] * product(result.shape[2:]) > MOST_ROWS:

@@ -121,7 +121,11 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device.kind != "cuda":
             raise AttributeError("this array is on the host device")
-        self.device.has_shared_memory = True
+        if not self.device.has_shared_memory:  # so a run may have returned early, and PyTorch ignores the stream here
+            with self.device:
+                self.device.has_shared_memory = True
+                if not self.device.is_captured():
+                    self.device.synchronize()
         data = (self.memory.address if self.nbytes else 0, False)
         return {
             "version": 3,

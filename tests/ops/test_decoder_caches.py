@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 
 from onnxgpu.errors import IndexOutOfRangeError
@@ -11,6 +12,10 @@ from tests.ops.lone_node import Fixed, agrees, ints, lone, plans_for_sizes, refu
 from tests.ops.test_microsoft import DOMAIN, HEADS, codes, grouped, several
 
 GROUPED = "GroupQueryAttention"
+NEEDS_RECENT_ORACLE = pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
+    reason="before 1.32, ONNX Runtime lacks this option or computes it otherwise",
+)
 TABLES = several(2, 16, 8)
 WINDOWED = {"local_window_size": 3, "sliding_window_cache": 1, **HEADS}
 
@@ -55,6 +60,7 @@ def test_a_windowed_cache_stops_planning(device):
     assert plans_for_sizes(device, GROUPED, operands, range(20, 26), {"x0": ["n", 1, 64]}, **WINDOWED, **DOMAIN) <= 2
 
 
+@NEEDS_RECENT_ORACLE
 @pytest.mark.parametrize(
     ("attributes", "length", "kept"), [(HEADS, 11, 11), (WINDOWED, 15, 3)], ids=["growing", "windowed"]
 )
@@ -98,6 +104,7 @@ def test_a_first_prompt_takes_only_its_first_position_id(device):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
+@NEEDS_RECENT_ORACLE
 def test_the_scores_as_an_output(device, stage):
     attributes = HEADS | {"outputs": "y k v scores", "qk_output": stage, "local_window_size": 3}
     both_match(device, GROUPED, *grouped(1, 6, [6, 3], 7), **attributes)
@@ -117,12 +124,14 @@ def test_norms_of_queries_and_keys(device):
 
 
 @pytest.mark.parametrize(("count", "has_beams"), [(3, False), (1, True)])
+@NEEDS_RECENT_ORACLE
 def test_a_past_that_shares_its_buffer(device, count, has_beams):
     ancestors = codes(np.int32, 2, 2, 9) % 2 if has_beams else None
     operands = *several(3, 4, count, 8), None, None, None, *several(2, 4, 2, 9, 4), np.int32([4]), ancestors
     both_match(device, "MultiHeadAttention", *operands, num_heads=2, unidirectional=1, outputs="y k v")
 
 
+@NEEDS_RECENT_ORACLE
 def test_attention_that_rotates_and_shares_its_buffer(device):
     """ONNX Runtime has both only on CUDA. On the CPU it takes RotaryEmbedding and MultiHeadAttention in their place."""
     x, weights, past, length = random(2, 3, 6), random(6, 48), random(2, 2, 2, 9, 8), np.int32([4])
