@@ -219,3 +219,17 @@ def test_a_tied_embedding_is_held_once(words, width, tokens, device):
         assert session._execution.runtime.constants.nbytes < 1.6 * table.nbytes
         with pytest.raises(onnxgpu.IndexOutOfRangeError):
             session.run(None, {"at": feeds["at"] + words + 9})
+
+
+def test_the_step_after_a_growing_one_is_ready_and_a_wrong_guess_is_harmless(device, monkeypatch):
+    with open_layers(device) as session:
+        prepared, prepare = [], session._execution._finder.prepare
+        monkeypatch.setattr(
+            session._execution._finder, "prepare", lambda *a: prepared.append(a[1].copy()) or prepare(*a)
+        )
+        for rows in (70, 71, 72, 75, 73):
+            (y,) = session.run(None, {"x": session.to_device(random(rows, 64))})
+            assert_same(y.numpy(), layers_by_hand(random(rows, 64)), 1e-4)
+            if rows == 71:
+                assert [max(values.values()) for values in prepared] == [70, 71, 72]
+        assert [max(values.values()) for values in prepared] == [70, 71, 72, 73, 75]

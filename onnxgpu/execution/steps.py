@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class StepFinder:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._remembered: dict[Any, Step] = {}
+        self._previous: Mapping[str, Number] = {}
 
     def forget(self) -> None:
         self._remembered = {}
@@ -85,6 +87,14 @@ class StepFinder:
             self._remembered = {}
         self._remembered[key] = step
         return step
+
+    def anticipate(self, candidates: list[Segment], values: Mapping[str, Number]) -> None:
+        """Sizes that have just grown by one, as a decoder's cache does, are likely to again."""
+        previous, self._previous = self._previous, values
+        if previous is not values and previous.keys() == values.keys():
+            changes = list(map(operator.sub, values.values(), previous.values()))
+            if set(changes) <= {0, 1}:
+                self.find(candidates, dict(zip(values, map(operator.add, values.values(), changes), strict=True)))
 
     def prepare(self, segment: Segment, values: dict[str, Number]) -> Step:
         formulas = _formulas(segment)

@@ -218,7 +218,10 @@ class Execution:
         arrays, last = self.outputs.copies(positions), self.steps[-1]
         if len(self.steps) > 1 or not self._may_return_early(last):
             self.synchronize()
-        elif last.instance.risky_launches:
+            return arrays
+        if self.runtime.memory_limit is None:  # while the device is busy; a wrong guess could take a little memory
+            self._finder.anticipate(self.planner.first_segments(self.operands.feeds, False), last.values)
+        if last.instance.risky_launches:
             self.runtime.device.wait_for_mark()
             self.runtime.faults.check()
         return arrays
