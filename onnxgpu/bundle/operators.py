@@ -7,7 +7,8 @@ import inspect
 
 from onnxgpu import plugins
 from onnxgpu.loader import Graph
-from onnxgpu.planner.store import all_graphs, is_built_in
+from onnxgpu.loader.graph import all_graphs
+from onnxgpu.planner.store import is_built_in
 
 
 def fingerprints(graph: Graph) -> dict[str, str]:

@@ -13,8 +13,9 @@ from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.loader import Graph
 from onnxgpu.plan.codec import CodecError
 from onnxgpu.plan.data import Kernel, Launch, Segment
+from onnxgpu.planner.garbage import collecting
 from onnxgpu.planner.planner import Plan
-from onnxgpu.planner.store import codec_for, collecting
+from onnxgpu.planner.store import codec_for
 from onnxgpu.runtime import tuning
 
 

@@ -52,7 +52,7 @@ def _chunks(size: int, multiple: int, element: DType) -> int:
 
 
 class _Score:
-    """For a vector of adjacent keys."""
+    """What turns the products of a query and a vector of adjacent keys into their scores."""
 
     def __init__(self, problem: Problem, score: Expr, most_lanes: int) -> None:
         q, k, _ = problem.product.operands

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, make
-from onnxgpu.ir.sizes import Assumptions, Dim, volume
+from onnxgpu.ir.sizes import Assumptions, volume
 from onnxgpu.ir.tensor import Combiner, Index, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, touches_memory, walk
 from onnxgpu.plan.data import Buffer
@@ -63,9 +63,6 @@ class Context:
     def resolver(self) -> LoadRewriter:
         """Turns loads of tensors into reads of memory, whose operands are a mask and an offset."""
         return LoadRewriter(lambda load, args: self.storages[load.attr].read(args[1:], load.dtype, args[0]))
-
-    def count(self, variables: Iterable[Expr]) -> Dim:
-        return self.assumptions.size(volume(x.extent for x in variables))
 
     def guess(self, x: Expr) -> int:
         """The current value, for choices that are right whatever it becomes."""

@@ -39,7 +39,7 @@ class Shape:
         return self.threads // self.parts
 
 
-def _power_of_two_above(count: int) -> int:
+def _power_of_two_from(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
@@ -47,13 +47,13 @@ def _choose_shape(context: Context, rows: int, vectors: Dim, along_columns: bool
     wanted = context.options.target.multiprocessors * THREADS_TO_FILL_A_MULTIPROCESSOR
     if not isinstance(vectors, int):  # few and coarse guards
         vectors = 128 if vectors <= 512 else 1024 if vectors <= 16384 else 65536
-    to_fill = _power_of_two_above(-(-wanted // rows))
+    to_fill = _power_of_two_from(-(-wanted // rows))
     if along_columns:
-        least = min(_power_of_two_above(vectors), 32)
-        parts = min(max(least, min(_power_of_two_above(vectors) // 4, max(to_fill, 256))), 1024)
+        least = min(_power_of_two_from(vectors), 32)
+        parts = min(max(least, min(_power_of_two_from(vectors) // 4, max(to_fill, 256))), 1024)
         return Shape(max(parts, 128 if rows * parts >= wanted else 64), parts, True)
-    parts = 1 if vectors <= SHORT_ROW else min(to_fill, _power_of_two_above(vectors) // 4, 128)
-    return Shape(max(128, parts * min(_power_of_two_above(rows), 4)), parts, False)
+    parts = 1 if vectors <= SHORT_ROW else min(to_fill, _power_of_two_from(vectors) // 4, 128)
+    return Shape(max(128, parts * min(_power_of_two_from(rows), 4)), parts, False)
 
 
 def define_total(text: Block, name: str, how: Combiner, width: int) -> None:

@@ -149,6 +149,11 @@ class Combiner:
     right: tuple[Expr, ...]
     combined: tuple[Expr, ...]
 
+    def padded(self, values: Sequence[Expr], is_inside: Expr) -> list[Expr]:
+        """The values where the condition holds. Elsewhere the identity, and no memory is touched."""
+        pairs = zip(values, self.identity, strict=True)
+        return [scalar.where(is_inside, masked(x, is_inside), rest) for x, rest in pairs]
+
 
 class Reduce(Computed):
     """Output k at a position combines values[k] over all values of the variables `over`."""

@@ -62,6 +62,14 @@ class Graph:
     overridable: tuple[ValueInfo, ...] = ()  # inputs whose default is in `constants`
 
 
+def all_graphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for attribute in node.attributes.values():
+            if isinstance(attribute, Graph):
+                yield from all_graphs(attribute)
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     graph: Graph

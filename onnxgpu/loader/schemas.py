@@ -95,11 +95,17 @@ def function_body(
     return None if undefined else graph
 
 
+def schema_at(op_type: str, domain: str, opset: int) -> OpSchema | None:
+    """A file may state any 64-bit opset, and onnx takes only a C int."""
+    try:
+        return onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
 @cache
 def _signature(op_type: str, domain: str, opset: int) -> _Signature | None:
-    try:
-        schema = onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain)
-    except onnx.defs.SchemaError:
+    if (schema := schema_at(op_type, domain, opset)) is None:
         return None
     single, variadic = OpSchema.FormalParameterOption.Single, OpSchema.FormalParameterOption.Variadic
     return _Signature(

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-import onnx
-
 from onnxgpu.errors import ModelError
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Node, check_node
+from onnxgpu.loader.schemas import schema_at
 from onnxgpu.ops import host, registry, signatures, strings
 from onnxgpu.ops.context import Strings, Value
 
@@ -30,9 +29,7 @@ def _is_host(node: Node) -> bool:
 
 
 def has_function_body(op_type: str, domain: str, opset: int) -> bool:
-    try:
-        schema = onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain)
-    except onnx.defs.SchemaError:
+    if (schema := schema_at(op_type, domain, opset)) is None:
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 

@@ -177,7 +177,7 @@ def batch_normalization(
         require_shape(values, what, *((x.shape[1:2] if spatial else x.shape[1:]) or (1,)))
     scale, bias, average, variance = (per_channel(views.cast(v, x.dtype.compute), x) for v in parameters.values())
     statistics = []
-    if training_mode or (opset() < 14 and any(map(wants_output, range(1, 5)))):  # outputs used to tell the mode
+    if training_mode or (opset() < 14 and any(map(wants_output, range(1, 5)))):  # before 14, outputs tell the mode
         stored = average, variance
         average, variance = _moments(x, [axis for axis in range(x.rank) if axis == 0 or (axis > 1 and spatial)])
         for old, new in zip(stored, (average, variance), strict=True):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, scalar, views
-from onnxgpu.ir.dtypes import INDEX, INT32, INT64, UINT64
+from onnxgpu.ir.dtypes import INDEX, INT32, INT64
 from onnxgpu.ir.expr import ONE, ZERO, Expr
 from onnxgpu.ir.sizes import Dim, Shape, ceil_div, flatten, product, same, unflatten
 from onnxgpu.ir.tensor import Index, Tensor, Window
-from onnxgpu.ops.context import checked_index, sizes, wants_output
+from onnxgpu.ops.context import sizes, wants_output
+from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.reductions import mean, reduce_axes
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.windows import require_floats, window_for
@@ -121,8 +122,7 @@ def max_unpool(
     size, counter = product(shape), INT32 if x.size < 2**31 else INT64
 
     def claim(source: Expr) -> tuple[Index, Expr]:
-        # Unsigned, since a negative index does not count from the end here.
-        return (checked_index(places[source].cast(UINT64), size),), source.cast(counter)
+        return (table_row(places[source], size),), source.cast(counter)
 
     sources = build.scatter((size,), (x.size,), claim, build.full((size,), -1, counter), "max")
 

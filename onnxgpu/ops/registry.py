@@ -13,6 +13,7 @@ from onnxgpu import plugins
 from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Node, check_node, function_body
+from onnxgpu.loader.schemas import schema_at
 from onnxgpu.ops.context import Value, tracer
 
 Lowering = Callable[..., Any]
@@ -101,10 +102,9 @@ def apply(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
 @functools.cache
 def _float_defaults(function: Lowering, op_type: str, domain: str, opset: int) -> dict[str, float]:
     """The schema's defaults are float32, as a stated value would be. On float64 tensors that shows."""
-    try:
-        attributes = onnx.defs.get_schema(op_type, max(0, min(opset, 1 << 30)), domain).attributes
-    except onnx.defs.SchemaError:
+    if (schema := schema_at(op_type, domain, opset)) is None:
         return {}
+    attributes = schema.attributes
     defaults = {name: attributes[name].default_value for name in _signature(function).parameters if name in attributes}
     return {name: value.f for name, value in defaults.items() if value.type == onnx.AttributeProto.FLOAT}
 

@@ -11,9 +11,8 @@ from onnxgpu.ir.tensor import Constant, Input, Map, Primitive, Tensor
 class Cone:
     def __init__(self, roots: Sequence[Tensor], in_memory: Container[Tensor]) -> None:
         self.roots = roots
-        self.packed_tables: dict[
-            Tensor, Tensor
-        ] = {}  # constants that a product packs: their transposes, read from there
+        # For a constant whose transpose a product packs: that transpose, as a view of the packed copy.
+        self.packed_tables: dict[Tensor, Tensor] = {}
         self._in_memory = in_memory
         self._replaced: dict[Tensor, Primitive] = {}
         self._origins: dict[Tensor, Sequence[str | None]] = {}

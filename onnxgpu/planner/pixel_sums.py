@@ -8,12 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxgpu.codegen.product import Product
-from onnxgpu.ir import scalar
 from onnxgpu.ir.build import reduce_tuples
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Assumptions, Dim, ceil_div, current, product, same, settled, unflatten, volume
 from onnxgpu.ir.tensor import Conv, Index, Map, Reduce, Tensor
-from onnxgpu.ir.traverse import Substitution, masked
+from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.cone import Cone
 
@@ -64,8 +63,7 @@ def split_pixel_sums(cone: Cone, primitive: Reduce, options: Options, assumption
         place = Substitution(
             zip((*result.variables[:2], *primitive.over), (image, channel // per_group, *points), strict=True)
         )
-        values = zip(place.all(primitive.expressions), how.identity, strict=True)
-        return [scalar.where(pixel < pixels, masked(x, pixel < pixels), rest) for x, rest in values]
+        return how.padded(place.all(primitive.expressions), pixel < pixels)
 
     partials = reduce_tuples((images, chunks, channels), (PIXELS_A_CHUNK,), chunk_elements, how)
 

@@ -20,7 +20,7 @@ from onnxgpu.errors import Error
 from onnxgpu.ir import compiled
 from onnxgpu.ir.expr import Expr, Number
 from onnxgpu.ir.traverse import Values
-from onnxgpu.loader import Graph
+from onnxgpu.loader.graph import Graph, all_graphs
 from onnxgpu.plan.data import Body, Segment
 from onnxgpu.plan.options import Options
 from onnxgpu.plan.strings import StringTable
@@ -33,10 +33,11 @@ from onnxgpu.planner.feed import (
     size_name,
     size_names,
 )
-from onnxgpu.planner.store import PlanStore, collecting
+from onnxgpu.planner.garbage import collecting
+from onnxgpu.planner.store import PlanStore
 from onnxgpu.planner.trace import MOST_SUCCESSORS, Outline, Trace
 
-__all__ = ["MOST_HOST_ELEMENTS", "Feed", "Plan", "Planner", "all_constants", "size_name"]
+__all__ = ["MOST_HOST_ELEMENTS", "Feed", "Plan", "Planner", "size_name"]
 
 MOST_PLANS_OF_A_BODY = 64
 MOST_EXAMPLES = 16
@@ -81,7 +82,7 @@ class Planner:
         self._free = set(dynamic)
         self._first_values: dict[str, Number] = {}
         self._read_inputs: set[str] = set()
-        constants = list(all_constants(graph))
+        constants = [array for each in all_graphs(graph) for array in each.constants.values()]
         self._weights = {id(array): f"weight-{number}" for number, array in enumerate(constants)}
         self.strings = StringTable(text for array in constants if array.dtype == object for text in array.flat)
 
@@ -294,11 +295,3 @@ class Planner:
 def _signature(feeds: Mapping[str, Feed]) -> tuple[object, ...]:
     dtypes, shapes, _, are_absent = zip(*feeds.values(), strict=True) if feeds else ((), (), (), ())
     return (*feeds, *dtypes, *map(len, shapes), *are_absent)
-
-
-def all_constants(graph: Graph) -> Iterable[NDArray[Any]]:
-    yield from graph.constants.values()
-    for node in graph.nodes:
-        for attribute in node.attributes.values():
-            if isinstance(attribute, Graph):
-                yield from all_constants(attribute)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxgpu.ir import scalar
 from onnxgpu.ir.build import generate, reduce_tuples
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Assumptions, ceil_div, current, settled, unflatten, volume
-from onnxgpu.ir.tensor import Combiner, Conv, Index, MatMul, Primitive, Reduce, Scan, Tensor, variables_for
-from onnxgpu.ir.traverse import Substitution, masked
+from onnxgpu.ir.tensor import Conv, Index, MatMul, Primitive, Reduce, Scan, Tensor, variables_for
+from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.options import Options
 from onnxgpu.planner import tiers
 from onnxgpu.planner.attention import fuse_attention
@@ -59,10 +58,6 @@ def _better(
     return ()
 
 
-def _padded(values: Sequence[Expr], is_inside: Expr, how: Combiner) -> list[Expr]:
-    return [scalar.where(is_inside, masked(x, is_inside), rest) for x, rest in zip(values, how.identity, strict=True)]
-
-
 def _split_reduction(primitive: Reduce, options: Options, assumptions: Assumptions) -> Sequence[Tensor]:
     """A block takes a whole row, so a few long rows are first reduced in chunks."""
     result, how = primitive.outputs[0], primitive.combiner
@@ -75,7 +70,7 @@ def _split_reduction(primitive: Reduce, options: Options, assumptions: Assumptio
     def chunk_elements(at: Index, point: Index) -> list[Expr]:
         offset = at[-1] * REDUCTION_CHUNK + point[0]
         place = Substitution(zip(primitive.over, unflatten(offset, extents), strict=True))
-        return _padded(place.all(primitive.expressions), offset < length, how)
+        return how.padded(place.all(primitive.expressions), offset < length)
 
     partials = reduce_tuples((*result.shape, chunks), (REDUCTION_CHUNK,), chunk_elements, how)
     return reduce_tuples(result.shape, (chunks,), lambda at, point: [x[(*at, *point)] for x in partials], how)
@@ -91,10 +86,10 @@ def _split_scan(primitive: Scan) -> Sequence[Tensor]:
     *row, chunk, within = variables_for((*rows, chunks, SCAN_CHUNK))
     offset = chunk * SCAN_CHUNK + within
     place = Substitution([(result.variables[-1], offset)])
-    local = Scan(_padded(place.all(primitive.expressions), offset < length, how), how)
+    local = Scan(how.padded(place.all(primitive.expressions), offset < length), how)
     locals_ = [Tensor((*rows, chunks, SCAN_CHUNK), x.dtype, local) for x in primitive.outputs]
     earlier = [x.load((*row, chunk - 1, SCAN_CHUNK - 1), chunk > 0) for x in locals_]
-    carry = Scan(_padded(earlier, chunk > 0, how), how)
+    carry = Scan(how.padded(earlier, chunk > 0), how)
     carries = [Tensor((*rows, chunks), x.dtype, carry) for x in primitive.outputs]
 
     def element(k: int, at: Index) -> Expr:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import hashlib
 import itertools
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -19,11 +18,12 @@ import onnx
 from onnxgpu import cache, release
 from onnxgpu.codegen.group import Storage
 from onnxgpu.ir.traverse import Evaluator, Values
-from onnxgpu.loader import Graph, Node
+from onnxgpu.loader.graph import Graph, Node, all_graphs
 from onnxgpu.ops.registry import lowering_for
 from onnxgpu.plan.codec import MOST_ARRAY_BYTES, Codec, CodecError
 from onnxgpu.plan.data import Segment
 from onnxgpu.plan.user import PLAN_CLASSES
+from onnxgpu.planner.garbage import collecting
 
 FEWEST_NODES = 32  # a smaller model is planned about as quickly as it is looked up
 MOST_PLANS = 32  # of one model and setting
@@ -36,14 +36,6 @@ class _Stored(NamedTuple):
     situation: bytes
     conditions: bytes  # the first segment's guards, and the inputs that planning has read
     segments: bytes
-
-
-def all_graphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for node in graph.nodes:
-        for attribute in node.attributes.values():
-            if isinstance(attribute, Graph):
-                yield from all_graphs(attribute)
 
 
 def _code_version() -> str:
@@ -150,17 +142,3 @@ class PlanStore:
             new = _Stored(situation.encode(), conditions.encode(), segments.encode())
             others = [x for x in self._read() if x.situation != new.situation or label.encode() not in x.conditions]
             cache.write(self.name, b"\n".join(itertools.chain(new, *others[: MOST_PLANS - 1])))
-
-
-@contextlib.contextmanager
-def collecting(is_enabled: bool) -> Iterator[None]:
-    """Planning makes a great many objects and hardly any garbage, which the collector would search again and again."""
-    if gc.isenabled() == is_enabled:  # then it restores nothing, which could undo another thread's restoring
-        yield
-        return
-    change, restore = (gc.enable, gc.disable) if is_enabled else (gc.disable, gc.enable)
-    change()
-    try:
-        yield
-    finally:
-        restore()

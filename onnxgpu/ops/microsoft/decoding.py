@@ -101,23 +101,8 @@ def _softmax_with_sink(scores: Tensor, sink: Tensor) -> Tensor:
 
 @microsoft_op(
     "GroupQueryAttention",
-    *(
-        *[FLOAT] * 3,
-        _CACHE,
-        _CACHE,
-        INTEGER,
-        INTEGER,
-        FLOAT,
-        FLOAT,
-        INTEGER,
-        FLOAT,
-        FLOAT,
-        ANY_FLOAT,
-        ANY_FLOAT,
-        FLOAT,
-        FLOAT,
-        INTEGER,
-    ),
+    *(FLOAT, FLOAT, FLOAT, _CACHE, _CACHE, INTEGER, INTEGER),  # up to total_length
+    *(FLOAT, FLOAT, INTEGER, FLOAT, FLOAT, ANY_FLOAT, ANY_FLOAT, FLOAT, FLOAT, INTEGER),
 )
 def group_query_attention(
     query: Tensor,

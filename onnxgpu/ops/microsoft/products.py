@@ -189,8 +189,8 @@ def matmul_n_bits(
         block = k // block_size if block_of_row is None else table_row(block_of_row.load((k,), k < K), blocks)
         zero: Expr | int = 1 << bits - 1
         if zero_points is not None:
-            stored = field(zero_points, (n, block), bits) if zero_points.dtype is UINT8 else zero_points[n, block]
-            zero = stored.cast(FLOAT32)
+            code = field(zero_points, (n, block), bits) if zero_points.dtype is UINT8 else zero_points[n, block]
+            zero = code.cast(FLOAT32)
         return ((field(packed, (n, k), bits).cast(FLOAT32) - zero) * scales[n, block].cast(FLOAT32)).narrow(a.dtype)
 
     if product(a.shape[:-1]) <= FEW_ROWS:

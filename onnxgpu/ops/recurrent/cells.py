@@ -10,7 +10,7 @@ from onnxgpu.errors import ModelError
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.scalar import apply, clamp, maximum, select, where
 from onnxgpu.ir.tensor import Index
-from onnxgpu.ops.activations import logistic
+from onnxgpu.ops.activations import logistic, soft_rectifier
 
 Activation = Callable[[Expr], Expr]
 
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     "hardsigmoid": (lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), (0.2, 0.5)),
     "elu": (lambda x, alpha: where(x < 0, apply("expm1", x) * alpha, x), (1.0,)),
     "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: maximum(x, 0) + apply("log1p", apply("exp", -abs(x))), ()),
+    "softplus": (soft_rectifier, ()),
 }
 
 

@@ -9,17 +9,19 @@ from typing import Any, TypeVar
 from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.ir import products, views
 from onnxgpu.ir.build import full, generate
-from onnxgpu.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT64
+from onnxgpu.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.scalar import apply, clamp, maximum, minimum, where
 from onnxgpu.ir.sizes import Dim, same
 from onnxgpu.ir.tensor import Tensor
-from onnxgpu.ops.context import checked_index, wants_output
+from onnxgpu.ops.context import wants_output
+from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.recurrent.cells import Cell, Elman, Gru, Lstm, bound_activations
 from onnxgpu.ops.recurrent.recurrence import Recurrence, single_step
 from onnxgpu.ops.recurrent.time_loop import time_loop
 from onnxgpu.ops.reductions import reduce_axes
 from onnxgpu.ops.registry import op
+from onnxgpu.ops.signatures import require_shape
 from onnxgpu.ops.windows import require_floats
 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -68,11 +70,6 @@ class _Attributes:
 class _Weights:
     values: Tensor  # [direction, source, gate * unit]
     scales: Tensor | None = None  # [direction, gate * unit], if the values are integers less their zero point
-
-
-def _require_shape(name: str, given: Tensor | None, *shape: Dim) -> None:
-    if given is not None and given.shape != shape:
-        raise ModelError(f"its {name} must have the shape {list(shape)}, not {list(given.shape)}")
 
 
 def _plain_weights(x: Tensor, w: Tensor, r: Tensor) -> tuple[_Weights, _Weights]:
@@ -126,8 +123,7 @@ def _input_product(x: Tensor, w: _Weights) -> Tensor:
 def _checked_lengths(lengths: Tensor, steps: Dim) -> Tensor:
     if not lengths.dtype.is_integer:
         raise ModelError(f"sequence_lens must be integers, not {lengths.dtype}")
-    # Unsigned, since a negative length does not count from the end.
-    return views.elementwise(lambda length: checked_index(length.cast(UINT64), steps + 1).cast(INT32), lengths)
+    return views.elementwise(lambda length: table_row(length, steps + 1).cast(INT32), lengths)
 
 
 def _by_gate(values: Tensor, gates: Sequence[int], width: int) -> list[Tensor]:
@@ -162,11 +158,11 @@ def _layer(
 
     steps, batch, _ = laid_out(x).shape
     shape, dtype = (directions, batch, width), x.dtype.compute
-    _require_shape("bias", bias, directions, 2 * gates * width)
-    _require_shape("sequence_lens", lengths, batch)
-    _require_shape("peepholes", peepholes, directions, 3 * width)
+    require_shape(bias, "its bias", directions, 2 * gates * width)
+    require_shape(lengths, "its sequence_lens", batch)
+    require_shape(peepholes, "its peepholes", directions, 3 * width)
     for state in initial:
-        _require_shape("initial states", state, *((batch, directions) if attributes.layout else shape[:2]), width)
+        require_shape(state, "its initial states", *((batch, directions) if attributes.layout else shape[:2]), width)
 
     # A reset that comes after the product also scales that gate's recurrent bias.
     summed_gates = gates - (isinstance(cell, Gru) and cell.resets_late)

@@ -51,7 +51,7 @@ def stretched_shape(x: Tensor, stretches: Sequence[Stretch]) -> Shape:
     return tuple(changed.get(axis, size) for axis, size in enumerate(x.shape))
 
 
-def moved(at: Index, stretches: Sequence[Stretch], positions: Sequence[Expr]) -> Index:
+def with_positions(at: Index, stretches: Sequence[Stretch], positions: Sequence[Expr]) -> Index:
     changed = {stretch.axis: position for stretch, position in zip(stretches, positions, strict=True)}
     return tuple(changed.get(axis, position) for axis, position in enumerate(at))
 
@@ -59,7 +59,7 @@ def moved(at: Index, stretches: Sequence[Stretch], positions: Sequence[Expr]) ->
 def _blended(x: Tensor, stretches: Sequence[Stretch], how: Filter, dtype: DType) -> Tensor:
     def element(*at: Expr) -> Expr:
         taps = [how.taps(stretch, at[stretch.axis], dtype) for stretch in stretches]
-        return sampling.blend(taps, lambda positions: x[moved(at, stretches, positions)].widen().cast(dtype))
+        return sampling.blend(taps, lambda positions: x[with_positions(at, stretches, positions)].widen().cast(dtype))
 
     return build.generate(stretched_shape(x, stretches), element)
 

@@ -12,7 +12,7 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops import context
 from onnxgpu.ops.registry import op
-from onnxgpu.ops.resize.interpolation import Filter, interpolated, moved, stretched_shape
+from onnxgpu.ops.resize.interpolation import Filter, interpolated, stretched_shape, with_positions
 from onnxgpu.ops.resize.stretch import ROUNDINGS, TRANSFORMATIONS, Stretch, by_scales, by_sizes
 from onnxgpu.ops.sampling import by_parts
 
@@ -27,7 +27,7 @@ def _nearest(
 ) -> Tensor:
     def element(*at: Expr) -> Expr:
         sources = [own.source(at[own.axis], transformation).nearest(rounding(own), own.old) for own in stretches]
-        return x[moved(at, stretches, sources)]
+        return x[with_positions(at, stretches, sources)]
 
     return build.generate(stretched_shape(x, stretches), element)
 
