@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,7 +11,8 @@ from onnxgpu.calls.data import Datum, dtype_of
 from onnxgpu.errors import InputError, UsageError
 from onnxgpu.execution import Execution, still_open
 from onnxgpu.feeds.check import unknown_name
-from onnxgpu.intake import Intake
+from onnxgpu.intake import Intake, require_mapping
+from onnxgpu.ir.dtypes import DType
 from onnxgpu.runtime.arrays import Borrowed, borrow
 from onnxgpu.runtime.handles import stream_handle
 
@@ -42,6 +43,9 @@ class Binding:
         self._has_new_values = False
         values = intake.all_inputs(input_feed)
         self._shapes = {name: _shape_of(value) for name, value in values.items()}
+        self._in_place = {
+            x.memory.address: name for name, x in values.items() if isinstance(x, Borrowed) and x.is_usable_in_place
+        }
         self._targets = self._targets_for(outputs, positions)
         self._copies: list[tuple[Borrowed, Borrowed]] = []  # to the targets that are not written in place
         execution.feed(values, in_place=True)
@@ -60,8 +64,7 @@ class Binding:
         raise UsageError("a binding belongs to one process; pickle the session, and bind again there")
 
     def _targets_for(self, outputs: Mapping[str, Any], positions: Mapping[str, int]) -> list[_Target]:
-        if not isinstance(outputs, Mapping):
-            raise UsageError(f"outputs are given as a dict from names to arrays, not as a {type(outputs).__name__}")
+        require_mapping("outputs", outputs)
         targets = []
         for name, given in outputs.items():
             if name not in positions:
@@ -74,13 +77,14 @@ class Binding:
         return targets
 
     def _check_targets(self, execution: Execution) -> None:
-        results = execution.outputs.values([target.position for target in self._targets])
-        for (name, _, _, array), result in zip(self._targets, results, strict=True):
-            if not isinstance(result, np.ndarray | Borrowed):
+        # Only the types are kept, since an error's traceback would hold the buffers too.
+        types = list(map(_type_of, execution.outputs.values([target.position for target in self._targets])))
+        for (name, _, _, array), found in zip(self._targets, types, strict=True):
+            if found is None:
                 raise InputError(f"output {name!r} is not a tensor, so no array can be bound to it")
-            if dtype_of(result) is not array.dtype or result.shape != array.shape:
+            if found != (array.dtype, array.shape):
                 raise InputError(
-                    f"output {name!r} is {dtype_of(result)}{list(result.shape)}, "
+                    f"output {name!r} is {found[0]}{list(found[1])}, "
                     f"but the array for it is {array.dtype}{list(array.shape)}"
                 )
 
@@ -153,6 +157,8 @@ class Binding:
         """Copies new values of the same shapes into some or all of the bound inputs."""
         with self._device:
             self._device.refuse_capture("Binding.write")
+            execution = still_open(self._execution)
+            require_mapping("inputs", input_feed)
             for name in input_feed:
                 if name not in self._shapes:
                     raise unknown_name("bound input", name, list(self._shapes))
@@ -164,9 +170,16 @@ class Binding:
                         f"input {name!r} is bound with the shape {list(bound)} but has {list(given)}; "
                         "bind again for other sizes"
                     )
+                if isinstance(value, Borrowed) and self._may_be_overwritten(name, value, values):
+                    values[name] = execution.mover.copy(value)
             self._has_new_values = True
-            still_open(self._execution).feed(values, keep_others=True)
+            execution.feed(values, keep_others=True)
             self._intake.finish_reading(input_feed.values())
+
+    def _may_be_overwritten(self, name: str, value: Borrowed, written: Container[str]) -> bool:
+        """Whether the new value of an input is itself one of those that are written, as in a swap or a transpose."""
+        bound_as = self._in_place.get(value.memory.address)
+        return bound_as in written and (bound_as != name or value.strides is not None)
 
     def read(self) -> list[Any]:
         """Waits, and copies the outputs to the host."""
@@ -182,6 +195,10 @@ class Binding:
             if (execution := self._execution) is not None:
                 self._execution, self._targets, self._copies = None, [], []
                 execution.close()
+
+
+def _type_of(value: Datum) -> tuple[DType, tuple[int, ...]] | None:
+    return (dtype_of(value), value.shape) if isinstance(value, np.ndarray | Borrowed) else None
 
 
 def _shape_of(value: Datum) -> tuple[int, ...] | None:

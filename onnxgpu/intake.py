@@ -28,8 +28,8 @@ class Intake:
 
     def all_inputs(self, feeds: Mapping[str, Any]) -> dict[str, Datum]:
         """An optional input that is left out is empty."""
-        if not isinstance(feeds, dict) and not isinstance(feeds, Mapping):
-            raise UsageError(f"inputs are given as a dict from names to arrays, not as a {type(feeds).__name__}")
+        if not isinstance(feeds, dict):
+            require_mapping("inputs", feeds)
         if feeds.keys() != self._required:
             check_names(feeds, self._graph)
             feeds = {**self._absent, **feeds}
@@ -103,6 +103,11 @@ class Intake:
         if array.dtype == object:
             return np.array([_text(info.name, item) for item in array.flat], object).reshape(array.shape)
         return array
+
+
+def require_mapping(what: str, given: object) -> None:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{what} are given as a dict from names to arrays, not as a {type(given).__name__}")
 
 
 def _text(name: str, item: object) -> str:

@@ -179,7 +179,12 @@ class Session:
         with self.device:
             self.device.refuse_capture("Session.bind")
             execution = Execution(still_open(self._execution).runtime, self._planner, True, self._shared)
-            binding = Binding(execution, self._intake, self._positions, self._all_positions, input_feed, outputs or {})
+            outputs = {} if outputs is None else outputs
+            try:
+                binding = Binding(execution, self._intake, self._positions, self._all_positions, input_feed, outputs)
+            except BaseException:
+                execution.close()  # or its buffers would last as long as the traceback
+                raise
             self._bindings.add(binding)
             return binding
 
@@ -233,9 +238,8 @@ class Session:
         self.close()
 
     def _select(self, output_names: Sequence[str] | None) -> list[int]:
-        if not output_names:
+        if output_names is None or not (names := _names(output_names)):
             return self._all_positions
-        names = _names(output_names) or ()
         for name in names:
             if name not in self._positions:
                 raise unknown_name("output", name, list(self._positions))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
+from onnxgpu.plan.arena import aligned
 from onnxgpu.runtime.arrays import Borrowed
 from tests.graphs import model_of, node, random
 from tests.subgraphs import model
@@ -84,3 +85,33 @@ def test_a_wrong_array_is_refused_and_left_as_it_was(name, array, message, sessi
 def test_an_array_on_the_host_is_refused(session):
     with pytest.raises(onnxgpu.InputError, match="must be an array on the device"):
         session.bind({"x": X}, outputs={"y": np.zeros_like(X)})
+
+
+def test_inputs_that_are_used_in_place_can_be_swapped_and_transposed(device):
+    square = random(8, 8)
+    difference = model_of([node("Sub", "a b", "y")], {"a": square, "b": square})
+    with onnxgpu.Session(difference, device=device) as session:
+        a, b = session.to_device(square), session.to_device(0 * square)
+        binding = session.bind({"a": a, "b": b})
+        binding.write({"a": b, "b": a})
+        binding.run()
+        np.testing.assert_array_equal(binding.read()[0], -square)
+        transposed = onnxgpu.DeviceArray(session.device, b.memory, b.borrowed.dtype, b.shape)
+        transposed.borrowed = Borrowed(b.memory, b.borrowed.dtype, b.shape, (4, 32))
+        binding.write({"b": transposed})
+        binding.run()
+        np.testing.assert_array_equal(binding.read()[0], -square.T)
+
+
+def test_a_refused_binding_holds_no_memory_while_its_error_is_kept(session):
+    with pytest.raises(onnxgpu.InputError, match="the array for it") as kept:
+        session.bind({"x": X}, outputs={"y": (wrong := session.to_device(X[0]))})
+    session.close()
+    assert kept.value.__traceback__ and session.device_bytes == aligned(wrong.nbytes)
+
+
+def test_arrays_in_place_of_dicts_are_refused(session):
+    with pytest.raises(onnxgpu.UsageError, match="inputs are given as a dict"):
+        session.bind({"x": X}).write([X])
+    with pytest.raises(onnxgpu.UsageError, match="outputs are given as a dict"):
+        session.bind({"x": X}, X)

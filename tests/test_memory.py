@@ -233,3 +233,11 @@ def test_the_step_after_a_growing_one_is_ready_and_a_wrong_guess_is_harmless(dev
             if rows == 71:
                 assert [max(values.values()) for values in prepared] == [70, 71, 72]
         assert [max(values.values()) for values in prepared] == [70, 71, 72, 73, 75]
+
+
+def test_each_array_that_outlasts_its_session_is_freed_when_it_is_dropped(device):
+    with onnxgpu.Session(LAYERS, device=device) as session:
+        large, small = session.to_device(random(1024, 64)), session.to_device(random(4, 64))
+    assert session.device_bytes == large.nbytes + small.nbytes
+    del large
+    assert session.device_bytes == small.nbytes

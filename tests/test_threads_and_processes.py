@@ -12,6 +12,8 @@ import onnx
 import pytest
 
 import onnxgpu
+from onnxgpu.runtime import driver
+from tests.custom.simulated_gpu import SimulatedGpu
 from tests.graphs import model_of, node, random
 
 MODEL = model_of(
@@ -74,6 +76,33 @@ def test_sessions_run_side_by_side_while_others_capture_and_close(device):
         finally:
             stop.set()
         list(runners)
+
+
+def test_an_array_from_a_session_that_is_capturing_is_taken_outside_that_capture(monkeypatch):
+    SimulatedGpu(monkeypatch)
+    producer, consumer = (onnxgpu.Session(MODEL, device="cuda") for _ in range(2))
+    array, recorded, captured = producer.to_device(random(4, 32)), threading.Event(), []
+
+    def record(event, stream):
+        captured.append(producer.device.is_captured())
+        recorded.set()
+        return (0,)
+
+    def meanwhile():
+        taken.append(threads.submit(consumer.to_device, array))
+        recorded.wait(0.2)
+
+    vars(driver.api())["cuEventRecord"], taken = record, []
+    with producer, consumer, ThreadPoolExecutor(1) as threads:
+        with producer.device as device:
+            device.capture([meanwhile])
+        taken.pop().result()
+    assert captured == [False]
+
+
+def test_a_device_array_says_that_it_cannot_be_pickled(device):
+    with onnxgpu.Session(MODEL, device=device) as session, pytest.raises(onnxgpu.UsageError, match="numpy"):
+        pickle.dumps(session.to_device(random(4, 32)))
 
 
 def test_a_pickle_has_the_weights_and_options_and_needs_no_file(tmp_path, device):

@@ -6,12 +6,12 @@ import ctypes
 import math
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.errors import InputError, UnsupportedError
+from onnxgpu.errors import InputError, UnsupportedError, UsageError
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.plan.data import Kernel
@@ -83,6 +83,9 @@ class DeviceArray:
         self.device, self.memory, self.shape = device, memory, shape
         self.dtype, self._element = dtype.numpy, dtype
         self.borrowed = Borrowed(memory, dtype, shape)  # made now, while the device is still busy with the array
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a device array cannot be pickled or copied; take its numpy(), or use Session.to_device")
 
     @property
     def nbytes(self) -> int:
@@ -206,7 +209,7 @@ def borrow(label: str, value: Any, device: Device) -> Borrowed | None:
     if isinstance(value, DeviceArray) and (value.device.kind, value.device.ordinal) == (device.kind, device.ordinal):
         if value.device is not device:  # another session's, whose lock must not be waited for while this one's is held
             value.device.has_shared_memory = device.has_shared_memory = True
-            value.device.hold_back_stream(device.stream)
+            value.device.hold_back_device(device)
         return value.borrowed
     where = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else None
     if (where[0] not in (_CUDA, _CUDA_MANAGED)) if where else not hasattr(value, "__cuda_array_interface__"):

@@ -69,16 +69,17 @@ class CudaDevice(Device):
             # Captures always go to this stream: other threads may use a caller's, and a default one cannot be captured.
             own = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
             untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            event, mark = (self._own(cu.cuEventCreate(untimed), cu.cuEventDestroy) for _ in range(2))
-            self._own_stream, self._event, self._mark = int(own.handle), event.handle, mark.handle
-            self._owned = [own, event, mark]
-            self.stream = self._own_stream if stream is None else stream
+            events = [self._own(cu.cuEventCreate(untimed), cu.cuEventDestroy) for _ in range(3)]
+            self._event, self._mark, self._handover = (event.handle for event in events)
+            self._own_stream, self._owned = int(own.handle), [own, *events]
+            self.stream = self._usual_stream = self._own_stream if stream is None else stream
             self._staging: Staging | Unstaged = Staging(self._context, self.stream)
 
     def close(self) -> None:
         """Arrays that outlast this can still be read."""
         super().close()
-        self._staging, self._owned, self.stream, self.is_closed = Unstaged(), [], LEGACY_STREAM, True
+        self.is_closed = True  # before the events go, for `hold_back_device`
+        self._staging, self._owned, self.stream = Unstaged(), [], LEGACY_STREAM
 
     def attribute(self, name: str) -> int:
         which = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -231,16 +232,20 @@ class CudaDevice(Device):
     def wait_for_mark(self) -> None:
         check(self._api.cuEventSynchronize(self._mark))
 
-    def _order(self, earlier: int, later: int) -> None:
+    def _order(self, earlier: int, later: int, event: Any) -> None:
         if earlier != later and not self.is_closed:
-            check(self._api.cuEventRecord(self._event, earlier))
-            check(self._api.cuStreamWaitEvent(later, self._event, 0))
+            check(self._api.cuEventRecord(event, earlier))
+            check(self._api.cuStreamWaitEvent(later, event, 0))
 
     def wait_for_stream(self, stream: int) -> None:
-        self._order(stream, self.stream)
+        self._order(stream, self.stream, self._event)
 
     def hold_back_stream(self, stream: int) -> None:
-        self._order(self.stream, stream)
+        self._order(self.stream, stream, self._event)
+
+    def hold_back_device(self, other: Device) -> None:
+        with driver.releases_postponed():  # an event in the midst of a capture would draw the other stream into it
+            self._order(self._usual_stream, other.stream, self._handover)
 
 
 def _ordinal_of(context: driver.Context, asked: int | None) -> int:

@@ -154,6 +154,10 @@ class Device(ABC):
         """Orders another stream's later work after what this device has been given."""
         return
 
+    def hold_back_device(self, other: Device) -> None:
+        """The same for another session's device, whose thread calls this without holding this one's lock."""
+        return
+
     @abstractmethod
     def _load_binary(self, kernel: Kernel, binary: bytes) -> Any: ...
 

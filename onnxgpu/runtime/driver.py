@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxgpu.errors import DeviceError, OutOfMemoryError
 
-OUT_OF_MEMORY, NOT_INITIALISED, INSUFFICIENT_DRIVER, NO_DEVICE = 2, 3, 35, 100
+OUT_OF_MEMORY, NOT_INITIALISED, NO_DEVICE = 2, 3, 100
 _FATAL = frozenset((214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911))  # they end the context
 _FORKED = (
     "CUDA was started before this process forked, and cannot be used here; "

@@ -27,7 +27,9 @@ class _Slab:
         return len(self.idle) * self.block_bytes == self.memory.nbytes
 
 
-_Block = tuple[_Slab, int, int]  # with its address, and the bytes that were asked for
+# The id of its slab, its address, and the bytes that were asked for. Loans outlast a closed pool and share its queue of
+# returned blocks, which therefore must keep no slab alive.
+_Block = tuple[int, int, int]
 
 
 class _Loan(Memory):
@@ -42,7 +44,7 @@ class _Loan(Memory):
         return Memory(self.address + offset, nbytes, self)
 
     def __del__(self) -> None:
-        self._returned.append((self.owner, self.address, self.nbytes))
+        self._returned.append((id(self.owner), self.address, self.nbytes))
 
 
 class Pool:
@@ -58,7 +60,7 @@ class Pool:
         self._returned: deque[_Block] = deque()  # filled from any thread
         self._open: dict[int, list[_Slab]] = {}  # those with idle blocks, by the size of a block
         # Were a slab held by its loans alone, the collector would free it with a cycle and only then return them.
-        self._slabs: set[_Slab] = set()
+        self._slabs: dict[int, _Slab] = {}
         self._asked = self._most_asked = self._on_loan = self._held = 0
 
     def lend(self, sizes: Sequence[int]) -> list[Memory]:
@@ -119,7 +121,7 @@ class Pool:
             memory, size = self._allocate(count * exact), exact
         slab = _Slab(memory, size, list(range(memory.address, memory.address + memory.nbytes, size)))
         self._open.setdefault(size, []).append(slab)
-        self._slabs.add(slab)
+        self._slabs[id(slab)] = slab
         self._held += memory.nbytes
         return self._take(slab, nbytes, count)
 
@@ -130,20 +132,20 @@ class Pool:
         for size in sorted(self._open):
             for slab in self._open.pop(size):
                 if self._held > most_bytes and slab.is_idle:
-                    self._slabs.remove(slab)
+                    del self._slabs[id(slab)]
                     self._held -= slab.memory.nbytes
                 else:
                     self._open.setdefault(size, []).append(slab)
 
     def close(self) -> None:
-        """Frees what is idle. Blocks on loan are freed when they come back."""
-        returned, self._open, self._slabs, self._returned = self._returned, {}, set(), deque()
-        returned.clear()
+        """Frees what is idle. A slab with blocks on loan is freed when the last of them is dropped."""
+        self._open, self._slabs, self._returned = {}, {}, deque()
 
     def _take_back(self) -> None:
         blocks = [self._returned.popleft() for _ in range(len(self._returned))]
         self._wait_for_readers()
-        for slab, address, size in blocks:
+        for key, address, size in blocks:
+            slab = self._slabs[key]
             if not slab.idle:
                 self._open.setdefault(slab.block_bytes, []).append(slab)
             slab.idle.append(address)
