@@ -25,7 +25,6 @@ OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
 _RESIDENT_THREADS = 2048
 _MOST_CONFIGURATIONS = 512
-_EXTERNAL_EVENT = 1  # CU_EVENT_RECORD_EXTERNAL
 _ANY_ADDRESS = 1 << 40  # the driver only checks the alignment of the address in a tensor map
 
 
@@ -227,7 +226,7 @@ class CudaDevice(Device):
                 check(self._api.cuCtxSynchronize())
 
     def set_mark(self) -> None:
-        check(self._api.cuEventRecordWithFlags(self._mark, self.stream, _EXTERNAL_EVENT * self.is_captured()))
+        check(self._api.cuEventRecord(self._mark, self.stream))
 
     def wait_for_mark(self) -> None:
         check(self._api.cuEventSynchronize(self._mark))

@@ -140,7 +140,7 @@ class Device(ABC):
         raise UnsupportedError(f"{self.name} has no tensor maps")
 
     def set_mark(self) -> None:
-        """Marks this point in the stream, or in each replay of the graph that is being captured."""
+        """Marks this point in the stream."""
         return
 
     def wait_for_mark(self) -> None:

@@ -128,11 +128,15 @@ class Instance:
         if self._callbacks:
             self._rehearse(calls)
         is_captured = runtime.captures and any(map(is_capturable, self.launches))
-        if recording.marks_faults:
-            marked = [*calls[: self.risky_launches], runtime.device.set_mark, *calls[self.risky_launches :]]
-            run = runtime.device.capture(marked) if is_captured else in_sequence(marked)
+
+        def joined(part: slice) -> Call:
+            return self.capture(self.launches[part], calls[part]) if is_captured else in_sequence(calls[part])
+
+        if recording.marks_faults:  # between two graphs, since one of nothing but kernels is the quickest to launch
+            head, tail = slice(self.risky_launches), slice(self.risky_launches, None)
+            run = in_sequence([joined(head), runtime.device.set_mark, joined(tail)])
         else:
-            run = self.capture(self.launches, calls) if is_captured else in_sequence(calls)
+            run = joined(slice(None))
         runtime.statistics.captures += is_captured
         if not self._callbacks:
             run()

@@ -17,7 +17,7 @@ def generate(seed, most_steps=10, is_large=False):
     b = Builder(seed, 30_000_000 if is_large else 600_000)
     start = b.random.choice([_anything] * 8 + [_tokens] * 5 + [_images] * 5 + [_matrix] * 2 + [_long_rows])
     shape, mix = start(b)
-    while start is not _long_rows and not is_large and _elements(shape) > MOST_SMALL_ELEMENTS:
+    while _elements(shape) > (b.most_elements if is_large or start is _long_rows else MOST_SMALL_ELEMENTS):
         shape = _halved(shape)
     b.pool.append(b.fresh(shape, is_weight=False))
 
