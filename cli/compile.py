@@ -14,7 +14,15 @@ from onnxgpu import units
 from onnxgpu.bundle.manifest import Manifest
 from onnxgpu.bundle.saving import MOST_SAMPLES
 from onnxgpu.cli import text
-from onnxgpu.cli.options import SessionSettings, input_options, json_option, model_argument, session_options
+from onnxgpu.cli.options import (
+    SessionSettings,
+    comma_lists,
+    fetch_option,
+    input_options,
+    json_option,
+    model_argument,
+    session_options,
+)
 from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.saved import manifest_fields, with_sample
 from onnxgpu.cli.terminal import notice, print_fields, print_json
@@ -52,7 +60,9 @@ Examples:
 )
 @click.option(
     "--arch",
+    "arches",
     multiple=True,
+    callback=comma_lists,
     metavar="LIST",
     help="Build for these, such as sm_90a, instead of the device. Needs no GPU.",
 )
@@ -61,14 +71,14 @@ Examples:
 @click.option(
     "--cover", multiple=True, callback=_spans, metavar="NAME=LOW..HIGH", help="Plan for all these sizes of a dimension."
 )
-@click.option("--fetch", multiple=True, metavar="NAME", help="Add an inner tensor to the outputs.")
+@fetch_option
 @input_options
 @session_options
 @json_option
 def compile(
     model_path: str,
     output: Path,
-    arch: tuple[str, ...],
+    arches: tuple[str, ...],
     multiprocessors: int | None,
     sample_files: tuple[str, ...],
     cover: dict[str, tuple[int, int]],
@@ -84,9 +94,8 @@ def compile(
     start = time.perf_counter()
     model = load(model_path)
     requests = list(itertools.islice(_requests(request, sample_files), MOST_SAMPLES + 1))
-    arches = [name.strip() for names in arch for name in names.split(",") if name.strip()]
     if model.bundle is not None:
-        arches = arches or [build.arch for build in model.bundle.manifest.builds]
+        arches = arches or tuple(build.arch for build in model.bundle.manifest.builds)
         requests = _saved_requests(model.bundle.manifest, requests)
         cover = {x.dimension: (x.low, x.high) for build in model.bundle.manifest.builds for x in build.spans} | cover
     notices: dict[str, None] = {}

@@ -10,7 +10,7 @@ import click
 from onnxgpu import inspection, units
 from onnxgpu.cli import text
 from onnxgpu.cli.launches import print_heading, print_indented, print_nodes, print_nodes_without_launch
-from onnxgpu.cli.options import input_options, json_option, left_to_default, model_argument
+from onnxgpu.cli.options import comma_lists, input_options, json_option, left_to_default, model_argument, tier_option
 from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.saved import manifest_fields
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
@@ -20,7 +20,7 @@ from onnxgpu.feeds.check import format_shape
 from onnxgpu.inspection import Inspection, Obstacle, PlanReport
 from onnxgpu.inspection.report import Declared
 from onnxgpu.loader import Model, load
-from onnxgpu.plan.options import OPTIMISATIONS, PRECISIONS, TIERS
+from onnxgpu.plan.options import OPTIMISATIONS, PRECISIONS
 from onnxgpu.profiling.summary import count_fates
 
 _FEW = 3  # names shown for one obstacle
@@ -47,8 +47,14 @@ Examples:
     type=click.Choice(PRECISIONS),
     help="The arithmetic of float32 matrix products: tf32, or a bundle's own.",
 )
-@click.option("--tier", type=click.Choice(TIERS), help="The highest tier of matrix kernels.")
-@click.option("--disable", multiple=True, metavar="LIST", help=f"Optimisations to turn off: {','.join(OPTIMISATIONS)}.")
+@tier_option
+@click.option(
+    "--disable",
+    multiple=True,
+    callback=comma_lists,
+    metavar="LIST",
+    help=f"Optimisations to turn off: {','.join(OPTIMISATIONS)}.",
+)
 @input_options
 @json_option
 def inspect(
@@ -66,8 +72,8 @@ def inspect(
     The exit code is 3 if anything is unsupported.
     """
     model = load(model_path)
-    if disable:
-        target["disable"] = [name.strip() for names in disable for name in names.split(",") if name.strip()]
+    if not left_to_default("disable"):
+        target["disable"] = disable
     is_asked = shows_plan or dump or not all(left_to_default(field.name) for field in dataclasses.fields(request))
     feeds = assemble(model.graph, request, notice) if is_asked else None
     result = _inspect(model, feeds, target)

@@ -17,11 +17,10 @@ from onnxgpu.cli.saved import manifest_among, with_sample
 from onnxgpu.cli.terminal import ProgressBar, notice
 from onnxgpu.feeds import FeedRequest
 from onnxgpu.loader import Model
+from onnxgpu.plan.options import OPTIMISATIONS, PRECISIONS, TIERS
 from onnxgpu.session import Session
 
 Command = Callable[..., Any]
-
-_OPTIMISATIONS = ("fusion", "layout", "reuse", "overlap")
 
 
 @dataclass(frozen=True)
@@ -69,14 +68,14 @@ def _byte_count(context: click.Context, parameter: click.Parameter, text: str | 
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
-def _names(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
+def comma_lists(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.strip() for text in lists for name in text.split(",") if name.strip())
 
 
 def _optimisations(context: click.Context, parameter: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
-    names = _names(context, parameter, lists)
-    if unknown := [name for name in names if name not in _OPTIMISATIONS]:
-        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_OPTIMISATIONS)}")
+    names = comma_lists(context, parameter, lists)
+    if unknown := [name for name in names if name not in OPTIMISATIONS]:
+        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(OPTIMISATIONS)}")
     return names
 
 
@@ -124,6 +123,10 @@ model_argument = click.argument("model_path", metavar="MODEL")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 
+fetch_option = click.option("--fetch", multiple=True, metavar="NAME", help="Add an inner tensor to the outputs.")
+
+tier_option = click.option("--tier", type=click.Choice(TIERS), help="The highest tier of matrix kernels.")
+
 input_options = _group(
     "request",
     FeedRequest,
@@ -163,7 +166,7 @@ session_options = _group(
     ),
     click.option(
         "--precision",
-        type=click.Choice(["tf32", "fp32", "fp16"]),
+        type=click.Choice(PRECISIONS),
         default="tf32",
         show_default=True,
         help="The arithmetic of float32 matrix products.",
@@ -171,7 +174,7 @@ session_options = _group(
     click.option(
         "--cuda-graph/--no-cuda-graph", default=True, help="Replay a graph (the default), or launch kernels one by one."
     ),
-    click.option("--tier", type=click.Choice(["portable", "mma", "wgmma"]), help="The highest tier of matrix kernels."),
+    tier_option,
     click.option("--tune/--no-tune", default=False, help="Time the candidate tiles and keep the fastest."),
     click.option("--memory-limit", callback=_byte_count, metavar="SIZE", help="The most device memory, such as 8GiB."),
     click.option(
@@ -179,12 +182,12 @@ session_options = _group(
         multiple=True,
         callback=_optimisations,
         metavar="LIST",
-        help=f"Optimisations to turn off: {','.join(_OPTIMISATIONS)}.",
+        help=f"Optimisations to turn off: {','.join(OPTIMISATIONS)}.",
     ),
     click.option(
         "--dynamic",
         multiple=True,
-        callback=_names,
+        callback=comma_lists,
         metavar="LIST",
         help="Compile for any size of these free dimensions, inputs or INPUT:AXIS.",
     ),

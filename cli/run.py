@@ -9,7 +9,14 @@ from typing import Any
 import click
 
 from onnxgpu.cli import text
-from onnxgpu.cli.options import SessionSettings, input_options, json_option, model_argument, session_options
+from onnxgpu.cli.options import (
+    SessionSettings,
+    fetch_option,
+    input_options,
+    json_option,
+    model_argument,
+    session_options,
+)
 from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.setting import describe_setting, print_setting
 from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
@@ -38,7 +45,7 @@ Examples:
     metavar="FILE.npz|DIR",
     help="Save the outputs by name.",
 )
-@click.option("--fetch", multiple=True, metavar="NAME", help="Add an inner tensor to the outputs.")
+@fetch_option
 @input_options
 @session_options
 @json_option

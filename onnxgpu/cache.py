@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, each under the hash of all that went into it. The least recently used go first."""
+"""Kernels, plans and tuned tiles on disk, each under a hash of what went into it. The least recently used go first."""
 
 from __future__ import annotations
 

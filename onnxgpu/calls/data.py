@@ -32,10 +32,6 @@ def dtype_of(array: Array) -> DType:
     return array.dtype if isinstance(array, Borrowed) else dtypes.from_numpy(array.dtype)
 
 
-def nbytes_of(array: Array) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
-
-
 def is_on_device(value: Datum) -> bool:
     return any(map(is_on_device, value)) if isinstance(value, list) else isinstance(value, Borrowed)
 
@@ -71,7 +67,7 @@ class Mover:
 
     def copy(self, array: Array) -> Borrowed:
         """A dense copy in device memory of its own."""
-        memory = self.allocate(nbytes_of(array))
+        memory = self.allocate(array.nbytes)
         self.write(memory.address, array)
         return Borrowed(memory, dtype_of(array), array.shape)
 
@@ -103,7 +99,7 @@ class Mover:
         def send(array: Array) -> DeviceArray | NDArray[Any]:
             if isinstance(array, np.ndarray) and array.dtype == object:
                 return array.copy()
-            memory = self.allocate(nbytes_of(array))
+            memory = self.allocate(array.nbytes)
             transfers.append((memory.address, array))
             return DeviceArray(self._device, memory, dtype_of(array), array.shape)
 

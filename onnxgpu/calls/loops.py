@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.calls.data import Array, Datum, Mover, as_array, dtype_of, nbytes_of
+from onnxgpu.calls.data import Array, Datum, Mover, as_array, dtype_of
 from onnxgpu.errors import InputError, ModelError
 from onnxgpu.ir.dtypes import STRING
 from onnxgpu.plan.data import Call
@@ -101,7 +101,7 @@ class _Stack:
             )
         if isinstance(row, np.ndarray) and self._dtype is STRING:
             self._strings.append(row)
-        elif nbytes := nbytes_of(row):
+        elif nbytes := row.nbytes:
             if (self._count + 1) * nbytes > self._memory.nbytes:
                 larger = self._mover.allocate(max(self._expected_count, 2 * self._count, 1) * nbytes)
                 if self._count:

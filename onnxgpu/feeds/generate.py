@@ -21,7 +21,7 @@ from onnxgpu.ir.dtypes import DType
 from onnxgpu.loader.graph import ValueInfo
 from onnxgpu.units import byte_size
 
-_DRAWN_AT_ONCE = 1 << 20  # in 64 bits, whatever the type
+_DRAWN_AT_ONCE = 1 << 20  # since each value is drawn in 64 bits, whatever its type
 
 # Operator and position of the inputs at which zero or a negative value makes no sense.
 _NEEDS_POSITIVE = frozenset({
