@@ -33,5 +33,5 @@ def pack(
             packed += faults.site(argument.node)
         else:
             assert isinstance(argument, TensorMap)
-            packed += device.encode_tensor_map(argument, address_of(argument.buffer), Evaluator({}))
+            packed += device.encode_tensor_map(argument, address_of(argument.buffer), Evaluator({}).integer)
     return bytes(packed) + bytes(_STRUCT_ALIGNMENT - len(packed) % _STRUCT_ALIGNMENT)

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.errors import DeviceError, UsageError
-from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
 from onnxgpu.runtime import driver, tensor_maps
@@ -20,6 +19,7 @@ from onnxgpu.runtime.driver import check
 from onnxgpu.runtime.handles import LEGACY_STREAM
 from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.staging import Pinned, Staging, Unstaged
+from onnxgpu.runtime.tensor_maps import ValueOf
 
 OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
@@ -149,11 +149,11 @@ class CudaDevice(Device):
         if nbytes:
             check(self._api.cuMemcpyDtoDAsync(destination, source, nbytes, self.stream))
 
-    def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
-        return tensor_maps.encode(recipe, address, evaluate, self.driver_version)
+    def encode_tensor_map(self, recipe: TensorMap, address: int, value_of: ValueOf) -> bytes:
+        return tensor_maps.encode(recipe, address, value_of, self.driver_version)
 
-    def encode_relative_tensor_map(self, recipe: TensorMap, evaluate: Evaluator) -> bytes:
-        return tensor_maps.encode_relative(recipe, _ANY_ADDRESS, evaluate, self.driver_version)
+    def encode_relative_tensor_map(self, recipe: TensorMap, value_of: ValueOf) -> bytes:
+        return tensor_maps.encode_relative(recipe, _ANY_ADDRESS, value_of, self.driver_version)
 
     def _configure(self, kernel: Kernel, blocks: int, overlaps: bool) -> Any:
         if blocks > MOST_BLOCKS:

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from onnxgpu import host_memory
 from onnxgpu.errors import Error, UnsupportedError, UsageError
-from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
 from onnxgpu.runtime.budget import Budget
 from onnxgpu.runtime.compilers import Compiler, Progress
 from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.pool import Pool
+from onnxgpu.runtime.tensor_maps import ValueOf
 
 Call = Callable[[], None]
 
@@ -132,10 +132,10 @@ class Device(ABC):
         """Waits for other libraries' work, if any of them has been shown this device's memory."""
         return
 
-    def encode_tensor_map(self, recipe: TensorMap, address: int, evaluate: Evaluator) -> bytes:
+    def encode_tensor_map(self, recipe: TensorMap, address: int, value_of: ValueOf) -> bytes:
         raise UnsupportedError(f"{self.name} has no tensor maps")
 
-    def encode_relative_tensor_map(self, recipe: TensorMap, evaluate: Evaluator) -> bytes:
+    def encode_relative_tensor_map(self, recipe: TensorMap, value_of: ValueOf) -> bytes:
         """Adding its buffer's address to the first 64-bit word completes it."""
         raise UnsupportedError(f"{self.name} has no tensor maps")
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnxgpu.ir.compiled import values_of
 from onnxgpu.ir.expr import Number
-from onnxgpu.ir.traverse import Evaluator, Values
+from onnxgpu.ir.traverse import Values
 from onnxgpu.plan.data import Argument, Buffer, Launch, Pointer, SizeBlock, TensorMap
 from onnxgpu.runtime import tensor_maps
 from onnxgpu.runtime.demand import Layout
@@ -42,7 +42,8 @@ class Table:
         forms: dict[tuple[Any, ...], int] = {}
         self._form_numbers = [forms.setdefault(_form(x), len(forms)) for x in self._maps]
         self._forms = list(dict(zip(self._form_numbers, self._maps, strict=True)).values())
-        self._form_sizes = values_of(tuple(dict.fromkeys(x for y in self._forms for x in y.expressions if x.symbolic)))
+        self._form_expressions = tuple(dict.fromkeys(x for form in self._forms for x in form.expressions))
+        self._form_sizes = values_of(self._form_expressions)
         self._encoded: tuple[tuple[Number, ...], NDArray[np.int64]] | None = None  # in decoding, it seldom changes
         numbered = [(i, layout.numbers[x.buffer]) for i, x in enumerate(self._maps) if x.buffer.kind != "constant"]
         self._map_starts = np.array([_MAP_WORDS * position for position, _ in numbered], np.intp)
@@ -67,8 +68,8 @@ class Table:
     def _maps_for(self, device: Device, values: Values, constant_address: Callable[[Buffer], int]) -> NDArray[np.int64]:
         key = self._form_sizes(values)
         if self._encoded is None or key != self._encoded[0]:
-            evaluate = Evaluator(values)
-            forms = b"".join(device.encode_relative_tensor_map(x, evaluate) for x in self._forms)
+            value_of = dict(zip(self._form_expressions, map(int, key), strict=True)).__getitem__
+            forms = b"".join(device.encode_relative_tensor_map(x, value_of) for x in self._forms)
             maps = np.frombuffer(forms, np.int64).reshape(-1, _MAP_WORDS)[self._form_numbers]
             maps[:, 0] += [constant_address(x.buffer) if x.buffer.kind == "constant" else 0 for x in self._maps]
             self._encoded = key, maps.ravel()
