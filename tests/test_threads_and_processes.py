@@ -13,7 +13,8 @@ import pytest
 
 import onnxgpu
 from onnxgpu.runtime import driver
-from tests.custom.simulated_gpu import SimulatedGpu
+from onnxgpu.runtime.arrays import borrow
+from tests.custom.simulated_gpu import STREAM, SimulatedGpu
 from tests.graphs import model_of, node, random
 
 MODEL = model_of(
@@ -80,7 +81,9 @@ def test_sessions_run_side_by_side_while_others_capture_and_close(device):
 
 def test_an_array_from_a_session_that_is_capturing_is_taken_outside_that_capture(monkeypatch):
     SimulatedGpu(monkeypatch)
-    producer, consumer = (onnxgpu.Session(MODEL, device="cuda") for _ in range(2))
+    producer = onnxgpu.Session(MODEL, device="cuda")
+    vars(driver.api())["cuStreamCreate"] = lambda flags: (0, STREAM + 1)
+    consumer = onnxgpu.Session(MODEL, device="cuda")
     array, recorded, captured = producer.to_device(random(4, 32)), threading.Event(), []
 
     def record(event, stream):
@@ -89,7 +92,7 @@ def test_an_array_from_a_session_that_is_capturing_is_taken_outside_that_capture
         return (0,)
 
     def meanwhile():
-        taken.append(threads.submit(consumer.to_device, array))
+        taken.append(threads.submit(borrow, "x", array, consumer.device))
         recorded.wait(0.2)
 
     vars(driver.api())["cuEventRecord"], taken = record, []
