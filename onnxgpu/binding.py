@@ -44,7 +44,7 @@ class Binding:
         values = intake.all_inputs(input_feed)
         self._shapes = {name: _shape_of(value) for name, value in values.items()}
         self._in_place = {
-            x.memory.address: name for name, x in values.items() if isinstance(x, Borrowed) and x.is_usable_in_place
+            name: x.memory for name, x in values.items() if isinstance(x, Borrowed) and x.is_usable_in_place
         }
         self._targets = self._targets_for(outputs, positions)
         self._copies: list[tuple[Borrowed, Borrowed]] = []  # to the targets that are not written in place
@@ -177,9 +177,13 @@ class Binding:
             self._intake.finish_reading(input_feed.values())
 
     def _may_be_overwritten(self, name: str, value: Borrowed, written: Container[str]) -> bool:
-        """Whether the new value of an input is itself one of those that are written, as in a swap or a transpose."""
-        bound_as = self._in_place.get(value.memory.address)
-        return bound_as in written and (bound_as != name or value.strides is not None)
+        """Whether an input's new value may lie in one of those that are written, as in a swap or a transpose."""
+        return any(
+            value.strides is not None
+            or (memory.overlaps(value.memory) and (other, memory.address) != (name, value.memory.address))
+            for other, memory in self._in_place.items()
+            if other in written
+        )
 
     def read(self) -> list[Any]:
         """Waits, and copies the outputs to the host."""

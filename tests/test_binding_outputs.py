@@ -115,3 +115,17 @@ def test_arrays_in_place_of_dicts_are_refused(session):
         session.bind({"x": X}).write([X])
     with pytest.raises(onnxgpu.UsageError, match="outputs are given as a dict"):
         session.bind({"x": X}, X)
+
+
+def test_an_input_may_be_written_from_a_view_that_overlaps_another(device):
+    numbers = np.arange(16, dtype=np.float32)
+    with onnxgpu.Session(model([node("Sub", "a b", "y")], "a b"), device=device) as session:
+        whole = session.to_device(numbers)
+        a, b, middle = (
+            onnxgpu.DeviceArray(session.device, whole.memory.part(start, 32), whole.borrowed.dtype, (8,))
+            for start in (0, 32, 16)
+        )
+        binding = session.bind({"a": a, "b": b})
+        binding.write({"a": np.zeros(8, np.float32), "b": middle})
+        binding.run()
+        np.testing.assert_array_equal(binding.read()[0], -numbers[4:12])
