@@ -21,7 +21,8 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120
 
 
 def compile_cleanly(kernel, arch="sm_90a"):
-    binary, log = Nvrtc(arch, ["--ptxas-options=-v"]).compile(kernel.source)
+    # Where there is a driver, NVRTC has a cache of its own, and a hit leaves no log.
+    binary, log = Nvrtc(arch, ["--ptxas-options=-v", "--no-cache"]).compile(kernel.source)
     assert not re.search(r"C75\d\d", log), log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
     return binary

@@ -14,7 +14,8 @@ from tests.graphs import model_of, node, random
 
 # Runs the command with every kernel followed by one that takes either compiler minutes.
 SLOWED = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 from onnxgpu.cli.main import main
 from onnxgpu.runtime import compilers
 

@@ -2,7 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pytest
 
 from onnxgpu.errors import IndexOutOfRangeError
@@ -10,12 +9,9 @@ from onnxgpu.validation.reference import evaluate, evaluate_with_onnxruntime
 from tests.graphs import assert_same, random, relative_error
 from tests.ops.lone_node import Fixed, agrees, ints, lone, plans_for_sizes, refuses, run
 from tests.ops.test_microsoft import DOMAIN, HEADS, codes, grouped, several
+from tests.oracles import NEEDS_RECENT_ORACLE
 
 GROUPED = "GroupQueryAttention"
-NEEDS_RECENT_ORACLE = pytest.mark.skipif(
-    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
-    reason="before 1.32, ONNX Runtime lacks this option or computes it otherwise",
-)
 TABLES = several(2, 16, 8)
 WINDOWED = {"local_window_size": 3, "sliding_window_cache": 1, **HEADS}
 

@@ -3,6 +3,8 @@ import math
 import numpy as np
 import pytest
 
+from tests.oracles import NEEDS_RECENT_ORACLE
+
 from .support import MICROSOFT, assert_agrees, assert_close, assert_same, f32, i32, i64, run, seeded
 
 REDUCTIONS = ["Sum", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
@@ -94,6 +96,7 @@ def test_fused_gemm(draw, activation, parameters):
 
 
 @seeded(10)
+@NEEDS_RECENT_ORACLE
 def test_stft(draw):
     shape, length = draw.pick((2, 40), (2, 40, 1), (2, 40, 2)), draw.pick(8, 10)
     framing = draw.pick([draw.normal(length)], [None, i64(length)])

@@ -3,6 +3,7 @@ import pytest
 
 from onnxgpu.errors import ReferenceUnavailableError
 from onnxgpu.validation.reference.overrides.indexing import scatter_nd
+from tests.oracles import NEEDS_RECENT_ORACLE
 
 from .support import assert_agrees, assert_model_agrees, assert_same, f32, i64, parse, run, seeded
 
@@ -79,6 +80,7 @@ def test_optional_round_trip():
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
+@NEEDS_RECENT_ORACLE
 def test_one_hot_truncates_float_indices(draw, axis):
     assert_agrees("OneHot", [draw.uniform(-6, 6, 3, 5), f32(4), f32([2, 7])], axis=axis)
 
