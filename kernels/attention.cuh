@@ -21,7 +21,7 @@ template <int ROWS, int CHUNKS, class Source> DEVICE void copy_rows(SharedAddres
     const int row = (start + threadIdx.x) / CHUNKS, chunk = (start + threadIdx.x) % CHUNKS;
     if (ROWS * CHUNKS % THREADS && row >= ROWS) continue;
     const Chunk from = source(op_min<Index>(first + row, count - 1), chunk);
-    copy_chunk(to + (row * (CHUNKS + 1) + chunk) * 16, {from.address, first + row < count ? from.bytes : 0});
+    copy_chunk(to + (row * (CHUNKS + 1) + chunk) * 16, {from.address, first + row < count ? from.bytes : 0, from.unit});
   }
 }
 

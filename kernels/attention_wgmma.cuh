@@ -29,7 +29,7 @@ DEVICE void copy_rows(SharedAddress to, Index first, Index count, Source source)
     const Index wanted = first + (ARE_KEYS ? key_in_column(row) : row);
     const Chunk from = source(ARE_ALL_THERE ? wanted : op_min<Index>(wanted, count - 1), chunk);
     const int offset = (chunk / 8 * ROWS + row) * 128 + (chunk % 8 ^ row % 8) * 16;
-    copy_chunk(to + offset, {from.address, ARE_ALL_THERE || wanted < count ? from.bytes : 0});
+    copy_chunk(to + offset, {from.address, ARE_ALL_THERE || wanted < count ? from.bytes : 0, from.unit});
   }
 }
 

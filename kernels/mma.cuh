@@ -5,6 +5,7 @@
 struct Chunk {  // up to 16 bytes of an operand; the rest reads as zero
   const void* address;
   int bytes;
+  int unit;  // a constant that divides `bytes`
 };
 
 #ifdef __CUDACC_RTC__
@@ -16,8 +17,13 @@ template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
   return uint32(__cvta_generic_to_shared(memory));
 }
 
-DEVICE void copy_chunk(SharedAddress to, Chunk from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from.address), "r"(from.bytes) : "memory");
+// Copies all of them, or else reads nothing and writes zeros.
+DEVICE void copy_16_bytes(SharedAddress to, const uint8* from, bool is_there) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_there ? 16 : 0) : "memory");
+}
+
+DEVICE void copy_4_bytes(SharedAddress to, const uint8* from, bool is_there) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(is_there ? 4 : 0) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -63,6 +69,20 @@ template <class A, class B, class Sum> DEVICE void mma(Sum* d, const uint32 (&a)
 #else
 #include "mma_emulation.h"
 #endif
+
+// cp.async could stop inside a chunk by itself, but compute-sanitizer would report the rest, a row's padding, as read.
+DEVICE void copy_chunk(SharedAddress to, Chunk from) {
+  const uint8* source = static_cast<const uint8*>(from.address);
+  if (from.unit == 16 || from.bytes % 16 == 0) return copy_16_bytes(to, source, from.bytes != 0);
+  const int whole = from.bytes & ~3, rest = from.unit < 4 ? from.bytes & 3 : 0;
+#pragma unroll
+  for (int i = 0; i < 16; i += 4)
+    if (!rest || i != whole) copy_4_bytes(to + i, i < whole ? source + i : source, i < whole);
+  if (!rest) return;
+  uint32 word = rest >= 2 ? *reinterpret_cast<const uint16*>(source + whole) : 0;
+  if (from.unit == 1 && rest % 2) word |= uint32(source[from.bytes - 1]) << 8 * (rest - 1);
+  store_word(to + whole, word);
+}
 
 // An operand's fragments, rounded to nearest if they are TF32: the tensor cores alone would truncate.
 template <class Element> DEVICE void load_operand(uint32 (&m)[4], SharedAddress row) {

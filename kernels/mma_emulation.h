@@ -8,11 +8,14 @@ template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
   return memory;
 }
 
-DEVICE void copy_chunk(SharedAddress to, Chunk from) {
-  if (from.bytes && uint64(from.address) % 16) __builtin_trap();  // as a GPU would
-  if (from.bytes == 16) return void(*reinterpret_cast<Packed<uint32, 4>*>(to) = *static_cast<const Packed<uint32, 4>*>(from.address));
-  for (int i = 0; i < 16; ++i) to[i] = i < from.bytes ? static_cast<const uint8*>(from.address)[i] : 0;
+template <int WORDS> DEVICE void copy_words(SharedAddress to, const uint8* from, bool is_there) {
+  using Words = Packed<uint32, WORDS>;
+  if (is_there && uint64(from) % sizeof(Words)) __builtin_trap();  // as a GPU would
+  *reinterpret_cast<Words*>(to) = is_there ? *reinterpret_cast<const Words*>(from) : Words{};
 }
+
+DEVICE void copy_16_bytes(SharedAddress to, const uint8* from, bool is_there) { copy_words<4>(to, from, is_there); }
+DEVICE void copy_4_bytes(SharedAddress to, const uint8* from, bool is_there) { copy_words<1>(to, from, is_there); }
 
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void wait_for_copies() {}

@@ -67,7 +67,8 @@ def write_chunk(body: Block, read: Expr, left: Expr, is_inside: Expr = TRUE) -> 
     """Returns the chunk that starts at a read, of which `left` elements remain in its row."""
     nbytes = scalar.where(is_inside, scalar.clamp(left * read.attr.dtype.itemsize, 0, ROW_ALIGNMENT), 0)
     offset = scalar.where(nbytes > 0, read.args[1], ZERO)
-    body.line(f"return {{{body.address(read.attr, offset)}, int({body.value(nbytes)})}};")
+    unit = math.gcd(algebra.content(left) * read.attr.dtype.itemsize, ROW_ALIGNMENT)
+    body.line(f"return {{{body.address(read.attr, offset)}, int({body.value(nbytes)}), {unit}}};")
 
 
 def _estimate(tile: Tile, batches: int, rows: int, columns: int, multiprocessors: int) -> float:

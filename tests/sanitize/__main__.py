@@ -24,9 +24,6 @@ TOOLS = {
 # The driver's errors are checked where they are returned, and cuda-python provokes some as it looks for functions.
 COMMON_OPTIONS = ["--report-api-errors", "no", "--show-backtrace", "device", "--print-limit", "12"]
 CLEAN = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed \(0 errors, 0 warnings\)")
-# initcheck counts all 16 bytes of a cp.async as read, whatever its source size, so it reports rows' unwritten padding.
-# A test shows instead that NaN in that padding reaches no answer.
-EXEMPT = ("initcheck", "partial-chunks")
 UNCHECKED = "plain"  # the first round, which compiles the kernels
 
 
@@ -71,12 +68,11 @@ def main():
     results = {}
     with ThreadPoolExecutor(processors()) as pool:
         for tools in [UNCHECKED], arguments.tools:
-            jobs = [(tool, group) for group in arguments.groups for tool in tools if (tool, group) != EXEMPT]
+            jobs = [(tool, group) for group in arguments.groups for tool in tools]
             results.update(zip(jobs, pool.map(lambda job: run(*job, arguments.seconds), jobs), strict=True))
     for tool in UNCHECKED, *arguments.tools:
         logs = [f"# {group}\n{log}" for (used, group), (_, log) in results.items() if used == tool]
         (arguments.logs / f"{tool}.log").write_text("\n".join(logs))
-    print(f"not run: {' '.join(EXEMPT)}; see docs/fuzzing.md")
     failed = [" ".join(job) for job, (is_right, _) in results.items() if not is_right]
     print(f"failed: {', '.join(failed)}" if failed else "no reports, and each planted fault was found")
     return bool(failed)

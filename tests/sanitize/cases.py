@@ -97,8 +97,8 @@ def _integers(depth):
 
 
 def _partial_chunks():
-    """Rows that end inside a 16-byte chunk, of which cp.async takes the first bytes and fills the rest with zeros."""
-    return [*_products("mma")[::3], _integers(40), Case("attention", *_attention(1, 2, 20, 37, 20))]
+    """Rows that end inside a 16-byte chunk, after whole words and after one, two and three bytes of another."""
+    return [*_products("mma")[::3], *map(_integers, (40, 41, 47)), Case("attention", *_attention(1, 2, 20, 37, 20))]
 
 
 def _attentions():
@@ -113,7 +113,8 @@ def _attentions():
 def _wgmma_attentions():
     """More keys than the stages hold, so that the ring wraps."""
     tiles = attention_tiles.GroupTile(2, 64, 4, True), attention_tiles.GroupTile(1, 64, 2, False)
-    return [Case("attention (wgmma)", *_attention(1, 2, 70, 333, 64), tile=tile) for tile in tiles]
+    cases = [Case("attention (wgmma)", *_attention(1, 2, 70, 333, 64), tile=tile) for tile in tiles]
+    return [*cases, Case("attention (wgmma)", *_attention(1, 2, 70, 37, 61), tile=tiles[1])]  # with partial chunks
 
 
 def _sorts():

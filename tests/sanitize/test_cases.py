@@ -16,8 +16,7 @@ from tests.sanitize.__main__ import is_as_expected
 from tests.sanitize.cases import GROUPS
 from tests.sanitize.group import FAULTY, run_case
 
-# The runtime launches the copies, and never early. Partial chunks add no kind of kernel.
-PLANNED = [group for group in GROUPS if group not in ("copies", "partial-chunks")]
+PLANNED = [group for group in GROUPS if group != "copies"]  # the runtime launches those, and never early
 
 
 class ReachedCutError(Exception):
