@@ -33,11 +33,6 @@ def require_scalars(**operands: Tensor | None) -> None:
             raise ModelError(f"its input {name!r} must be one value, not of shape {list(x.shape)}")
 
 
-def require_choice(name: str, value: str | int, *choices: str | int) -> None:
-    if value not in choices:
-        raise ModelError(f"its {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
 def one_size(name: str, operand: Tensor | int) -> Dim:
     """A scalar operand, or the attribute that it once was, as a size that may be symbolic."""
     if not isinstance(operand, Tensor):

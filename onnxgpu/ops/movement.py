@@ -13,8 +13,9 @@ from onnxgpu.ir.sizes import Dim, ceil_div
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops.arithmetic import require_one_type
 from onnxgpu.ops.context import Integers, axes_of, axis_of, integers, sizes, tracer
-from onnxgpu.ops.indices import checked_from_start, keeping_checks, require_choice, require_integers, require_lists
+from onnxgpu.ops.indices import checked_from_start, keeping_checks, require_integers, require_lists
 from onnxgpu.ops.registry import op
+from onnxgpu.ops.signatures import require_choice
 
 
 @op("Transpose")

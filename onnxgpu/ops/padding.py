@@ -11,9 +11,10 @@ from onnxgpu.ir.expr import Expr, Operand
 from onnxgpu.ir.sizes import Dim, same, settled
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops.context import Integers, axes_of, only_element, sizes
-from onnxgpu.ops.indices import require_choice, require_lists, require_scalars
+from onnxgpu.ops.indices import require_lists, require_scalars
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.shapes import shape_from
+from onnxgpu.ops.signatures import require_choice
 
 Borders = dict[int, tuple[Dim, Dim]]  # by axis: how much to add before and after; a negative amount crops
 

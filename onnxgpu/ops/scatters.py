@@ -22,10 +22,10 @@ from onnxgpu.ops.indices import (
     checked_from_start,
     keeping_checks,
     position_type,
-    require_choice,
     require_integers,
 )
 from onnxgpu.ops.registry import op
+from onnxgpu.ops.signatures import require_choice
 from onnxgpu.ops.sorting import sort
 from onnxgpu.plan.data import Launch
 

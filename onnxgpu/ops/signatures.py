@@ -138,7 +138,9 @@ def element_type(code: int, what: str, allowed: Sequence[DType]) -> DType:
 
 def require_choice(what: str, value: object, *choices: object) -> None:
     if value not in choices:
-        raise ModelError(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
+        *others, last = map(repr, choices)
+        allowed = f"{', '.join(others)} or {last}" if others else last
+        raise ModelError(f"{what} must be {allowed}, not {value!r}")
 
 
 def require_rank(x: Tensor, what: str, *ranks: int) -> None:

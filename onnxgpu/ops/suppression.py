@@ -9,9 +9,10 @@ from onnxgpu.ir.dtypes import FLOAT32, INT64, UINT32, DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ops.context import checked_index, only_element
-from onnxgpu.ops.indices import require_choice, require_integers, require_scalars
+from onnxgpu.ops.indices import require_integers, require_scalars
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.selection import last_total
+from onnxgpu.ops.signatures import require_choice
 from onnxgpu.ops.sorting import sort, sort_key
 from onnxgpu.plan.data import Launch
 

@@ -193,7 +193,7 @@ def test_empty_tensors_and_scalars_pass_through(device):
         ),
         ("must be positive", "SpaceToDepth", [counting(1, 1, 4, 4)], {"blocksize": 0}),
         ("does not divide the 6 channels", "DepthToSpace", [counting(1, 6, 1, 1)], {"blocksize": 2}),
-        ("mode must be one of", "Pad", [counting(2), ints([1, 1])], {"mode": "mirror"}),
+        ("'edge' or 'wrap', not 'mirror'", "Pad", [counting(2), ints([1, 1])], {"mode": "mirror"}),
         ("two pads for each", "Pad", [counting(2), ints([1])], {}),
         ("remove more than", "Pad", [counting(2), ints([-2, -1])], {}),
         ("nothing to repeat", "Pad", [counting(0), ints([1, 0])], {"mode": "wrap"}),

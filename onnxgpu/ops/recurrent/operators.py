@@ -21,7 +21,7 @@ from onnxgpu.ops.recurrent.recurrence import Recurrence, single_step
 from onnxgpu.ops.recurrent.time_loop import time_loop
 from onnxgpu.ops.reductions import reduce_axes
 from onnxgpu.ops.registry import op
-from onnxgpu.ops.signatures import require_shape
+from onnxgpu.ops.signatures import require_choice, require_shape
 from onnxgpu.ops.windows import require_floats
 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -45,10 +45,8 @@ class _Attributes:
         if unknown := [name for name in given if name not in cls.__dataclass_fields__]:
             raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
         attributes = cls(**given)
-        if attributes.direction not in _DIRECTIONS:
-            raise ModelError(f"direction must be one of {', '.join(_DIRECTIONS)}, not {attributes.direction!r}")
-        if attributes.layout not in (0, 1):
-            raise ModelError(f"layout must be 0 or 1, not {attributes.layout}")
+        require_choice("direction", attributes.direction, *_DIRECTIONS)
+        require_choice("layout", attributes.layout, 0, 1)
         if attributes.clip is not None and not attributes.clip >= 0:
             raise ModelError(f"clip must not be negative, but is {attributes.clip}")
         return attributes

@@ -15,11 +15,7 @@ from onnxgpu.ops.registry import op
 from onnxgpu.ops.resize.interpolation import Filter, interpolated, stretched_shape, with_positions
 from onnxgpu.ops.resize.stretch import ROUNDINGS, TRANSFORMATIONS, Stretch, by_scales, by_sizes
 from onnxgpu.ops.sampling import by_parts
-
-
-def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ModelError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+from onnxgpu.ops.signatures import require_choice
 
 
 def _nearest(
@@ -76,7 +72,7 @@ def _resized(
 @op("Upsample")
 @op("Resize", since=10)
 def upsample(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
-    _check_choice("mode", mode, ("nearest", "linear", "bilinear"))
+    require_choice("mode", mode, "nearest", "linear", "bilinear")
     stretches = by_scales(x, range(x.rank), scales if isinstance(scales, Tensor) else build.literal(scales, FLOAT32))
     rounding = (lambda own: "ceil" if own.scale.shrinks() else "floor") if mode == "nearest" else None
     return _resized(x, stretches, Filter("asymmetric", None), rounding)
@@ -99,10 +95,10 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    _check_choice("mode", mode, ("nearest", "linear", "cubic"))
-    _check_choice("nearest_mode", nearest_mode, ROUNDINGS)
-    _check_choice("coordinate_transformation_mode", coordinate_transformation_mode, TRANSFORMATIONS)
-    _check_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
+    require_choice("mode", mode, "nearest", "linear", "cubic")
+    require_choice("nearest_mode", nearest_mode, *ROUNDINGS)
+    require_choice("coordinate_transformation_mode", coordinate_transformation_mode, *TRANSFORMATIONS)
+    require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller")
     chosen = context.axes_of(axes or range(x.rank), x.rank)
     if not chosen:
         return x
