@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxgpu.ir.dtypes import BOOL, FLOAT64, INDEX, DType
-
-Number = bool | int | float
+from onnxgpu.ir.expr import Number
 
 
 def _truncating_quotient(a: int, b: int) -> int:

@@ -43,7 +43,6 @@ def _session(runtime: Any, model: onnx.ModelProto) -> Any:
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
