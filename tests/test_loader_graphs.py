@@ -7,6 +7,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from onnxgpu.errors import ModelError, UnsupportedError
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import check_node, function_body, load
+from onnxgpu.loader.graph import all_graphs, all_nodes
 from tests.small_models import graph, model, node, value
 
 
@@ -30,6 +31,18 @@ def branch(then_nodes, result, output="y", condition="x"):
 
 def wiring(loaded):
     return [(item.op_type, item.inputs, item.outputs) for item in loaded.nodes]
+
+
+def test_walks_enter_an_attribute_that_is_a_list_of_graphs():
+    cases = [
+        graph([node("Neg", ["x"], ["a"])], [], ["a"]),
+        graph([branch([node("Abs", ["x"], ["b"])], "b", "c")], [], ["c"]),
+    ]
+    proto = model([node("Switch", ["x"], ["y"], domain="other", cases=cases, labels=[3, 4])])
+    proto.opset_import.append(helper.make_opsetid("other", 1))
+    loaded = load(proto).graph
+    assert [item.op_type for item in all_nodes(loaded)] == ["Switch", "Neg", "If", "Abs", "Abs"]
+    assert [item.op_type for each in all_graphs(loaded) for item in each.nodes] == ["Switch", "Neg", "If", "Abs", "Abs"]
 
 
 def test_unsorted_nodes_are_sorted_and_named_uniquely():

@@ -63,9 +63,8 @@ class Uses:
             self._makers |= dict.fromkeys(node.outputs, node)
             for position, name in enumerate(node.inputs):
                 self._readers[name].append((node, position))
-            for attribute in node.attributes.values():
-                if isinstance(attribute, Graph):
-                    self._add(attribute)
+            for subgraph in node.subgraphs:
+                self._add(subgraph)
 
 
 def _carries(node: Node, position: int) -> bool:

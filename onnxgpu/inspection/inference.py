@@ -14,8 +14,8 @@ from onnxgpu.errors import UnsupportedError
 from onnxgpu.inspection.confinement import confined
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Graph, Model, Node, ValueInfo
+from onnxgpu.loader.graph import all_nodes
 from onnxgpu.loader.limits import MAX_RANK
-from onnxgpu.profiling.nodes import all_nodes
 
 MOST_SHAPE_ELEMENTS = 64  # larger constants decide no shapes, so their values are left out
 

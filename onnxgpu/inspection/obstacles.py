@@ -22,7 +22,6 @@ from onnxgpu.ops.registry import lowering_for, unknown_attributes
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.feed import Feed
 from onnxgpu.planner.lower import live_nodes
-from onnxgpu.profiling.nodes import subgraphs_of
 
 # "use" is an attribute's value or an operand's type. "invalid" is a node that contradicts the standard.
 Kind = Literal["operator", "attribute", "use", "invalid"]
@@ -69,7 +68,7 @@ def needed_nodes(graph: Graph, outer: _Constants) -> Iterator[tuple[Node, _Const
     constants = ChainMap(graph.constants, dict(outer))
     for node in live_nodes(graph, [info.name for info in graph.outputs]):
         yield node, constants
-        for subgraph in subgraphs_of(node):
+        for subgraph in node.subgraphs:
             yield from needed_nodes(subgraph, constants)
 
 
@@ -101,7 +100,7 @@ class _Trials:
     def refusal(self, node: Node, constants: _Constants) -> str | None:
         """None also where an operand's type or rank is not known."""
         operands = {name: constants[name] if name in constants else self._feed(name) for name in node.inputs if name}
-        if subgraphs_of(node) or ops.support(node) == "host" or any(x is None for x in operands.values()):
+        if node.subgraphs or ops.support(node) == "host" or any(x is None for x in operands.values()):
             return None
         inputs = [_likeness(operands.get(name)) for name in node.inputs]
         attributes = {name: _likeness(value) for name, value in node.attributes.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +20,10 @@ from onnxgpu.inspection.obstacles import Obstacle, find_obstacles, needed_nodes,
 from onnxgpu.inspection.planning import PlanReport, report_plan
 from onnxgpu.ir import dtypes
 from onnxgpu.loader import Dimension, Graph, Model, ValueInfo
+from onnxgpu.loader.graph import all_graphs, all_nodes
 from onnxgpu.plan.options import Target, target_named
 from onnxgpu.planner.feed import Feed
-from onnxgpu.profiling.nodes import NodeLabel, all_nodes, subgraphs_of
+from onnxgpu.profiling.nodes import NodeLabel
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def inspect(
         failure = error
 
     unsupported = []
-    if plan is None or plan.cut or any(map(subgraphs_of, graph.nodes)):  # or else the plan has tried every node
+    if plan is None or plan.cut or any(x.subgraphs for x in graph.nodes):  # or else the plan has tried every node
         unsupported = find_obstacles(model, {name: feed.shape for name, feed in described.items()}, options)
     if isinstance(failure, UnsupportedError) and not any(failure.node in x.nodes for x in unsupported):
         unsupported += _obstacles_from(failure, graph, unsupported)
@@ -149,16 +150,9 @@ def _declared(info: ValueInfo) -> Declared:
     return Declared(info.name, repr(info.dtype) if info.is_tensor and info.dtype else info.type or "?", info.shape)
 
 
-def _constants(graph: Graph) -> Iterator[NDArray[Any]]:
-    yield from graph.constants.values()
-    for node in graph.nodes:
-        for subgraph in subgraphs_of(node):
-            yield from _constants(subgraph)
-
-
 def _weights(graph: Graph) -> list[Weights]:
     by_type: dict[str, list[NDArray[Any]]] = {}
-    for array in {id(array): array for array in _constants(graph)}.values():
+    for array in {id(array): array for each in all_graphs(graph) for array in each.constants.values()}.values():
         by_type.setdefault(repr(dtypes.from_numpy(array.dtype)), []).append(array)
     weights = [
         Weights(name, len(arrays), sum(x.size for x in arrays), sum(x.nbytes for x in arrays))

@@ -43,11 +43,15 @@ class Node:
     def __str__(self) -> str:
         return f"{self.op_type} node {self.name!r}"
 
+    @property
+    def subgraphs(self) -> list["Graph"]:
+        lists = (x if isinstance(x, list) else [x] for x in self.attributes.values())
+        return [graph for items in lists if items and isinstance(items[0], Graph) for graph in items]
+
     def with_inner_nodes(self) -> Iterator["Node"]:
         yield self
-        for attribute in self.attributes.values():
-            for inner in attribute.nodes if isinstance(attribute, Graph) else ():
-                yield from inner.with_inner_nodes()
+        for subgraph in self.subgraphs:
+            yield from all_nodes(subgraph)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +69,13 @@ class Graph:
 def all_graphs(graph: Graph) -> Iterator[Graph]:
     yield graph
     for node in graph.nodes:
-        for attribute in node.attributes.values():
-            if isinstance(attribute, Graph):
-                yield from all_graphs(attribute)
+        for subgraph in node.subgraphs:
+            yield from all_graphs(subgraph)
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield from node.with_inner_nodes()
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ def _unrolls(body: Graph, count: Dim | None) -> bool:
     """A body with subgraphs never does, or nesting would multiply the copies and the branches."""
     if not isinstance(count, int) or not 0 < count <= MOST_UNROLLED_ITERATIONS:
         return False
-    is_flat = not any(isinstance(x, Graph) for node in body.nodes for x in node.attributes.values())
+    is_flat = not any(node.subgraphs for node in body.nodes)
     return is_flat and count * len(body.nodes) <= MOST_UNROLLED_NODES
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxgpu.loader import Graph, Node
+from onnxgpu.loader.graph import Graph, Node, all_nodes
 from onnxgpu.plan.data import Launch, Segment
 
 # Every node has one of these fates.
@@ -39,18 +39,6 @@ class NodeAccount:
     op_type: str
     fate: str
     launches: tuple[int, ...]  # by their numbers, counted over all segments
-
-
-def subgraphs_of(node: Node) -> list[Graph]:
-    values = (item for x in node.attributes.values() for item in (x if isinstance(x, list) else [x]))
-    return [value for value in values if isinstance(value, Graph)]
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for subgraph in subgraphs_of(node):
-            yield from all_nodes(subgraph)
 
 
 class Ledger:
@@ -112,7 +100,7 @@ class Ledger:
         fates = self._fates(graph, otherwise)
         for node in graph.nodes:
             yield NodeAccount(node.name, node.op_type, fates[node], tuple(self._launches.get(node.name, ())))
-            for subgraph in subgraphs_of(node):
+            for subgraph in node.subgraphs:
                 names = [inner.name for inner in all_nodes(subgraph)]
                 has_run = any(name in self._launches or name in self._notes for name in names)
                 is_skipped = self._is_whole and not has_run and fates[node] != "removed"
@@ -131,6 +119,6 @@ class Ledger:
         if node.name in self._launches:
             return "launch"
         note = self._notes.get(node.name, "folded" if node.name in self._in_prologue else None)
-        if subgraphs_of(node) and note not in ("unused", "host") and (note or otherwise == "merged"):
+        if node.subgraphs and note not in ("unused", "host") and (note or otherwise == "merged"):
             return "control"
         return otherwise if note is None else _FATE_OF_NOTE.get(note, note)

@@ -18,7 +18,7 @@ import onnxgpu
 from onnxgpu import inspection, loader, validation
 from onnxgpu.cli.main import main
 from onnxgpu.feeds import FeedRequest, assemble
-from onnxgpu.profiling.nodes import all_nodes
+from onnxgpu.loader.graph import all_nodes
 from tests.badfiles.mutations import MARKER, damaged, mutate
 from tests.conformance.catalogue import all_cases
 from tests.fuzz.generator import generate

@@ -18,7 +18,7 @@ from onnxgpu import host_memory, inspection, loader
 from onnxgpu.cli.main import main
 from onnxgpu.inspection.confinement import confined
 from onnxgpu.loader import expansion, limits
-from onnxgpu.profiling.nodes import all_nodes
+from onnxgpu.loader.graph import all_nodes
 from tests.conformance.workers import run_all
 from tests.graphs import model_of, node
 from tests.scale import excesses, measure
