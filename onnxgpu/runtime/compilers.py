@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import shlex
@@ -24,6 +25,8 @@ from onnxgpu.errors import CompilerError
 from onnxgpu.runtime import joining
 
 Progress = Callable[[int, int], None]  # kernels compiled so far, and in all
+
+_END_BYTES = 1 << 16
 
 
 def template_folder() -> Path:
@@ -118,6 +121,17 @@ class Compiler(ABC):
         return found
 
 
+def _fingerprint(library: str) -> str:
+    """Of its length and both ends, where the linker's hash of the whole stands. Copies of it can share a cache."""
+    try:
+        with open(library, "rb") as file:
+            start, length = file.read(_END_BYTES), file.seek(0, os.SEEK_END)
+            file.seek(max(0, length - _END_BYTES))
+            return f"{length}-{hashlib.sha256(start + file.read()).hexdigest()}"
+    except OSError:  # it has been uninstalled since it was loaded
+        return library
+
+
 class Nvrtc(Compiler):
     """Emits cubins, because a driver refuses PTX from a newer NVRTC."""
 
@@ -140,9 +154,16 @@ class Nvrtc(Compiler):
     def version(self) -> str:
         return ".".join(map(str, self._api.nvrtcVersion()[1:]))
 
+    @functools.cached_property
+    def _build(self) -> str:
+        """NVRTC tells no patch level, so its file has to. This is the one that cuda-python has loaded."""
+        from cuda import pathfinder
+
+        return _fingerprint(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or "")
+
     @property
     def identity(self) -> str:
-        return " ".join(["nvrtc", self.version, *self.flags])
+        return " ".join(["nvrtc", self.version, self._build, *self.flags])
 
     def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
         (source,) = batch
