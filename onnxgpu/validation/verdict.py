@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxgpu import loader
+from onnxgpu.bundle.manifest import SavedOptions
 from onnxgpu.errors import InputError, ReferenceUnavailableError, UsageError
 from onnxgpu.feeds import conform
 from onnxgpu.feeds.check import convert, is_optional, unknown_name
@@ -39,19 +40,20 @@ def validate(
     atol: float | None = None,
     per_node: bool = False,
     reproducer: str | os.PathLike[str] | None = None,
-    precision: str = "tf32",
-    disable: Iterable[str] = (),
+    precision: str | None = None,
+    disable: Iterable[str] | None = None,
     **session_options: Any,
 ) -> Report:
     """Compares the model's outputs with `expected`, or else with the reference that `against` names.
 
     A mismatch is reported, not raised. ReferenceUnavailableError means that nothing was validated.
-    `precision`, `disable` and any other option go to `Session`.
+    `precision`, `disable` and any other option go to `Session`. One that is not given has the value saved in a bundle.
     """
     check_options(against, rtol, atol, reproducer)
-    disabled = (disable,) if isinstance(disable, str) else tuple(disable)
-    harness = Harness(REFERENCES[against], {"precision": precision, "disable": disabled, **session_options})
-    validation = _Validation(_subject(model, feeds), harness, against, expected, rtol, atol)
+    disabled = None if disable is None else (disable,) if isinstance(disable, str) else tuple(disable)
+    subject, given = _subject(model, feeds), {"precision": precision, "disable": disabled, **session_options}
+    harness = Harness(REFERENCES[against], _with_saved_options(subject.model, given))
+    validation = _Validation(subject, harness, against, expected, rtol, atol)
     validation.compare_outputs()
     validation.check_every_node(is_demanded=per_node)
     finding = None if validation.report.passed else validation.find_fault()
@@ -71,6 +73,12 @@ def check_options(
         raise UsageError("rtol and atol must be finite and not negative")
     if reproducer is not None:
         check_reproducer_folder(Path(reproducer))
+
+
+def _with_saved_options(model: loader.Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All are spelled out, since nodes that are cut from a bundle bring none. The harness chooses what to fetch."""
+    saved = vars(model.bundle.manifest.options if model.bundle else SavedOptions())
+    return {**given, **{name: x for name, x in saved.items() if name != "fetch" and given.get(name) is None}}
 
 
 def _subject(model: loader.Source | loader.Model, feeds: Mapping[str, Any]) -> Subject:
