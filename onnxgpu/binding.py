@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from onnxgpu.calls.data import Datum, dtype_of
+from onnxgpu.crowding import Crowding
 from onnxgpu.errors import InputError, UsageError
 from onnxgpu.execution import Execution, still_open
 from onnxgpu.feeds.check import unknown_name
 from onnxgpu.intake import Intake, require_mapping
 from onnxgpu.ir.dtypes import DType
-from onnxgpu.runtime.arrays import Borrowed, borrow
+from onnxgpu.runtime.arrays import Borrowed
+from onnxgpu.runtime.foreign import borrow_checked, is_read_only
 from onnxgpu.runtime.handles import stream_handle
+from onnxgpu.runtime.memory import Memory
 
 
 class _Target(NamedTuple):
@@ -33,6 +37,7 @@ class Binding:
         self,
         execution: Execution,
         intake: Intake,
+        crowding: Crowding,
         positions: Mapping[str, int],
         declared_positions: Sequence[int],
         input_feed: Mapping[str, Any],
@@ -40,12 +45,14 @@ class Binding:
     ) -> None:
         self._execution: Execution | None = execution
         self._device, self._intake, self._positions = execution.runtime.device, intake, declared_positions
-        self._has_new_values = False
+        self._crowding, self._has_new_values = crowding, False
         values = intake.all_inputs(input_feed)
         self._shapes = {name: _shape_of(value) for name, value in values.items()}
         self._in_place = {
             name: x.memory for name, x in values.items() if isinstance(x, Borrowed) and x.is_usable_in_place
         }
+        self._read_only = {name for name in self._in_place if is_read_only(input_feed[name])}
+        self._sharing = _overlapping(self._in_place)
         self._targets = self._targets_for(outputs, positions)
         self._copies: list[tuple[Borrowed, Borrowed]] = []  # to the targets that are not written in place
         execution.feed(values, in_place=True)
@@ -69,11 +76,19 @@ class Binding:
         for name, given in outputs.items():
             if name not in positions:
                 raise unknown_name("output", name, list(positions))
-            if (array := borrow(f"output {name!r}", given, self._device)) is None:
+            if (array := borrow_checked(f"output {name!r}", given, self._device)) is None:
                 raise InputError(f"output {name!r} must be an array on the device; Session.to_device makes one")
             if any(size > 1 and not stride for size, stride in zip(array.shape, array.strides or (), strict=False)):
                 raise InputError(f"output {name!r} is a broadcast array, whose elements share memory")
+            if is_read_only(given):
+                raise InputError(f"output {name!r} is a read-only array")
             targets.append(_Target(name, positions[name], given, array))
+        # Strided arrays may interleave, so only their first elements count.
+        spans = {
+            name: x.memory.part(0, x.dtype.itemsize) if x.strides else x.memory for name, _, _, x in targets if x.nbytes
+        }
+        for first, second, *_ in _overlapping(spans):
+            raise InputError(f"the arrays for the outputs {first!r} and {second!r} share memory; give each its own")
         return targets
 
     def _check_targets(self, execution: Execution) -> None:
@@ -123,7 +138,7 @@ class Binding:
             execution.replay()
             self._copy_again()
             return
-        execution.run()
+        self._crowding.with_room(execution.run)
         if self._targets:
             self._fill_targets(execution)
         self._has_new_values = False
@@ -162,6 +177,7 @@ class Binding:
             for name in input_feed:
                 if name not in self._shapes:
                     raise unknown_name("bound input", name, list(self._shapes))
+            self._check_writable(input_feed)
             values = self._intake.some_inputs(input_feed)
             for name, value in values.items():
                 bound, given = self._shapes[name], _shape_of(value)
@@ -171,10 +187,27 @@ class Binding:
                         "bind again for other sizes"
                     )
                 if isinstance(value, Borrowed) and self._may_be_overwritten(name, value, values):
-                    values[name] = execution.mover.copy(value)
+                    values[name] = self._crowding.with_room(functools.partial(execution.mover.copy, value))
             self._has_new_values = True
             execution.feed(values, keep_others=True)
             self._intake.finish_reading(input_feed.values())
+
+    def _check_writable(self, input_feed: Mapping[str, Any]) -> None:
+        """A buffer of the input's own is no way out: replays, and the caller's graphs, must go on seeing the array."""
+        for name in filter(self._read_only.__contains__, input_feed):
+            raise InputError(f"input {name!r} is bound to a read-only array; bind a copy of it, from Session.to_device")
+        for names in self._sharing:
+            if (name := next(filter(input_feed.__contains__, names), None)) is None:
+                continue
+            own = self._in_place[name]
+            for other in names:
+                memory = self._in_place[other]
+                is_same_array = (memory.address, memory.nbytes) == (own.address, own.nbytes)
+                if not (is_same_array and input_feed.get(other) is input_feed[name]):
+                    raise InputError(
+                        f"input {name!r} shares its memory with input {other!r}, which writing it would change too; "
+                        "bind an array of its own to each"
+                    )
 
     def _may_be_overwritten(self, name: str, value: Borrowed, written: Container[str]) -> bool:
         """Whether an input's new value may lie in one of those that are written, as in a swap or a transpose."""
@@ -199,6 +232,18 @@ class Binding:
             if (execution := self._execution) is not None:
                 self._execution, self._targets, self._copies = None, [], []
                 execution.close()
+
+
+def _overlapping(memories: Mapping[str, Memory]) -> list[list[str]]:
+    """The names in each run of two or more stretches that overlap."""
+    runs: list[list[str]] = []
+    end = 0
+    for name, memory in sorted(memories.items(), key=lambda item: item[1].address):
+        if memory.address >= end:
+            runs.append([])
+        runs[-1].append(name)
+        end = max(end, memory.address + memory.nbytes)
+    return [names for names in runs if len(names) > 1]
 
 
 def _type_of(value: Datum) -> tuple[DType, tuple[int, ...]] | None:

@@ -13,8 +13,9 @@ from onnxgpu.calls.data import Datum
 from onnxgpu.errors import InputError, UsageError
 from onnxgpu.feeds.check import check_names, check_shape, check_tensor, convert, inputs_by_name, is_optional
 from onnxgpu.loader import Graph, ValueInfo
-from onnxgpu.runtime.arrays import DeviceArray, borrow
+from onnxgpu.runtime.arrays import DeviceArray
 from onnxgpu.runtime.device import Device
+from onnxgpu.runtime.foreign import borrow_checked
 
 
 class Intake:
@@ -86,7 +87,7 @@ class Intake:
             raise InputError(f"input {info.name!r} is None, and the model needs a tensor")
         if (
             not isinstance(value, np.ndarray)
-            and (borrowed := borrow(f"input {info.name!r}", value, self._device)) is not None
+            and (borrowed := borrow_checked(f"input {info.name!r}", value, self._device)) is not None
         ):
             check_tensor(info, borrowed.dtype, borrowed.shape)
             return borrowed

@@ -15,6 +15,7 @@ from onnxgpu.binding import Binding
 from onnxgpu.bundle import BundleWarning
 from onnxgpu.bundle.manifest import Manifest, SavedOptions
 from onnxgpu.bundle.opening import open_bundle, planning_options
+from onnxgpu.crowding import Crowding
 from onnxgpu.errors import InputError, ModelError, UsageError
 from onnxgpu.execution import Execution, Shared, still_open
 from onnxgpu.feeds.check import inputs_by_name, unknown_name
@@ -140,6 +141,7 @@ class Session:
         self.statistics: Statistics = runtime.statistics
         self._shared = Shared(seed)
         self._execution: Execution | None = Execution(runtime, self._planner, False, self._shared)
+        self._crowding = Crowding(self._execution)
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -178,15 +180,20 @@ class Session:
         """
         with self.device:
             self.device.refuse_capture("Session.bind")
-            execution = Execution(still_open(self._execution).runtime, self._planner, True, self._shared)
             outputs = {} if outputs is None else outputs
-            try:
-                binding = Binding(execution, self._intake, self._positions, self._all_positions, input_feed, outputs)
-            except BaseException:
-                execution.close()  # or its buffers would last as long as the traceback
-                raise
+            binding = self._crowding.with_room(functools.partial(self._new_binding, input_feed, outputs))
             self._bindings.add(binding)
             return binding
+
+    def _new_binding(self, input_feed: Mapping[str, Any], outputs: Mapping[str, Any]) -> Binding:
+        execution = Execution(still_open(self._execution).runtime, self._planner, True, self._shared)
+        try:
+            return Binding(
+                execution, self._intake, self._crowding, self._positions, self._all_positions, input_feed, outputs
+            )
+        except BaseException:
+            execution.close()  # or its buffers would last as long as the traceback
+            raise
 
     def save(
         self,
@@ -215,7 +222,8 @@ class Session:
         """A copy of an array of numbers on the session's device. With such an input, `run` leaves its outputs there."""
         with self.device:
             self.device.refuse_capture("Session.to_device")
-            copy: DeviceArray = still_open(self._execution).mover.to_device([self._intake.numbers(array)])[0]
+            mover, numbers = still_open(self._execution).mover, self._intake.numbers(array)
+            copy: DeviceArray = self._crowding.with_room(lambda: mover.to_device([numbers]))[0]
             self._intake.finish_reading([array])
             return copy
 

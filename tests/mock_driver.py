@@ -37,6 +37,7 @@ class _Driver:
             "cuDeviceGet": lambda ordinal: gpus[ordinal],
             "cuDeviceGetName": lambda length, device: device["name"].encode().ljust(length, b"\0"),
             "cuDeviceGetAttribute": lambda which, device: device[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],
+            "cuPointerGetAttribute": lambda which, address: 0,  # the ordinal, as all memory is on the first GPU
         }
         self.cuMemGetInfo = lambda: (SUCCESS, free, 80 << 30)
 

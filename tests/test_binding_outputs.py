@@ -129,3 +129,44 @@ def test_an_input_may_be_written_from_a_view_that_overlaps_another(device):
         binding.write({"a": np.zeros(8, np.float32), "b": middle})
         binding.run()
         np.testing.assert_array_equal(binding.read()[0], -numbers[4:12])
+
+
+def test_an_array_that_two_inputs_share_is_written_only_for_both_alike(device):
+    with onnxgpu.Session(model([node("Add", "a b", "y")], "a b"), device=device) as session:
+        shared = session.to_device(X)
+        binding = session.bind({"a": shared, "b": shared})
+        for new in {"b": 2 * X}, {"a": 2 * X, "b": 3 * X}:
+            with pytest.raises(onnxgpu.InputError, match=r"'[ab]' shares its memory with input '[ab]'"):
+                binding.write(new)
+        np.testing.assert_array_equal(shared.numpy(), X)
+        binding.write(dict.fromkeys("ab", 2 * X))
+        binding.run()
+        np.testing.assert_array_equal(binding.read()[0], 4 * X)
+
+
+def halves_and_middle(session):
+    whole = session.to_device(np.zeros(64, np.float32))
+    return (
+        onnxgpu.DeviceArray(session.device, whole.memory.part(start, X.nbytes), whole.borrowed.dtype, X.shape)
+        for start in (0, 128, 64)
+    )
+
+
+def test_inputs_that_overlap_in_part_cannot_be_written(device):
+    with onnxgpu.Session(model([node("Sum", "a b c", "y")], "a b c"), device=device) as session:
+        first, _, middle = halves_and_middle(session)
+        binding = session.bind({"a": first, "b": middle, "c": session.to_device(0 * X)})
+        with pytest.raises(onnxgpu.InputError, match="'a' shares its memory with input 'b'"):
+            binding.write({"a": X, "b": X})
+        binding.write({"c": X})
+        binding.run()
+        np.testing.assert_array_equal(binding.read()[0], X)
+
+
+def test_outputs_that_overlap_are_refused(session):
+    first, second, middle = halves_and_middle(session)
+    for other in first, middle:
+        with pytest.raises(onnxgpu.InputError, match="outputs 'y' and 'z' share memory"):
+            session.bind({"x": X}, outputs={"y": first, "z": other})
+    session.bind({"x": X}, outputs={"y": first, "z": second})
+    np.testing.assert_array_equal([first.numpy(), second.numpy()], [-X, abs(X)])

@@ -144,6 +144,26 @@ def test_buffers_of_earlier_runs_give_way_to_the_limit(device):
             check_session(session, two, {"a": random(a), "b": random(b)})
 
 
+@pytest.mark.parametrize("way", ["bind", "to_device", "Binding.run"])
+def test_buffers_of_earlier_runs_give_way_to_other_calls(way, device):
+    with onnxgpu.Session(FILLED, device=device, memory_limit=100_000) as session:
+        small, large = ({"x": random(1), "shape": i64([rows, 100])} for rows in (1, 150))
+        binding = session.bind(small)
+        (wanted,) = check_session(session, FILLED, large)
+        if way == "bind":
+            (got,) = session.bind(large).read()
+        elif way == "to_device":
+            got = session.to_device(wanted).numpy()
+        else:
+            binding.write(large)
+            binding.run()
+            (got,) = binding.read()
+        np.testing.assert_array_equal(got, wanted)
+        with pytest.raises(onnxgpu.OutOfMemoryError):
+            session.to_device(random(30_000))
+        check_session(session, FILLED, small)
+
+
 def test_a_terabyte_is_refused_with_the_bytes_needed_and_free(device):
     with onnxgpu.Session(FILLED, device=device) as session:
         with pytest.raises(onnxgpu.OutOfMemoryError, match=r"has [\d,]+ bytes free, and 1,099,511,\d+,\d+ are needed"):
