@@ -194,8 +194,8 @@ class Binding:
 
     def _check_writable(self, input_feed: Mapping[str, Any]) -> None:
         """A buffer of the input's own is no way out: replays, and the caller's graphs, must go on seeing the array."""
-        for name in filter(self._read_only.__contains__, input_feed):
-            raise InputError(f"input {name!r} is bound to a read-only array; bind a copy of it, from Session.to_device")
+        if fixed := self._read_only.intersection(input_feed):
+            raise InputError(f"input {min(fixed)!r} is bound to a read-only array; bind a copy, from Session.to_device")
         for names in self._sharing:
             if (name := next(filter(input_feed.__contains__, names), None)) is None:
                 continue
