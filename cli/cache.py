@@ -20,6 +20,7 @@ Examples:
   ONNXGPU_CACHE_DIR=/data/cache ONNXGPU_CACHE_MIB=4096 onnxgpu cache"""
 )
 @click.argument("action", type=click.Choice(["info", "clear"]), default="info")
+# Not the shared option, whose module imports the whole compiler.
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 def cache(action: str, as_json: bool) -> None:
     """Show or clear the cache of compiled kernels.

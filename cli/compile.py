@@ -14,6 +14,7 @@ from onnxgpu import units
 from onnxgpu.bundle.manifest import Manifest
 from onnxgpu.bundle.saving import MOST_SAMPLES
 from onnxgpu.cli import text
+from onnxgpu.cli.bundle_report import manifest_fields
 from onnxgpu.cli.options import (
     SessionSettings,
     comma_lists,
@@ -24,7 +25,7 @@ from onnxgpu.cli.options import (
     session_options,
 )
 from onnxgpu.cli.plugin import plugin_files
-from onnxgpu.cli.saved import manifest_fields, with_sample
+from onnxgpu.cli.saved import with_sample
 from onnxgpu.cli.terminal import notice, print_fields, print_json
 from onnxgpu.errors import UsageError
 from onnxgpu.feeds import FeedRequest, assemble, refuse_overwriting

@@ -1,9 +1,8 @@
 """Lists of launches and nodes, as `profile` and `inspect` print them."""
 
-import textwrap
 from collections.abc import Sequence
 
-from onnxgpu.cli.terminal import console, print_line, print_table
+from onnxgpu.cli.terminal import console, print_indented, print_line, print_table
 from onnxgpu.escapes import printable
 from onnxgpu.profiling.nodes import FATES, NodeAccount, NodeLabel
 
@@ -15,10 +14,6 @@ def bar(share: float, width: int) -> str:
     return ("#" * whole if console().options.ascii_only else "█" * whole + _EIGHTHS[part]).rstrip().ljust(width)
 
 
-def print_heading(line: str) -> None:
-    console().print(line, style="bold")
-
-
 def print_nodes(nodes: Sequence[NodeLabel], indent: int, *, in_full: bool) -> None:
     """One line, with the first node's name and the others' types; or in full, a line for each node."""
     if not nodes:
@@ -28,15 +23,6 @@ def print_nodes(nodes: Sequence[NodeLabel], indent: int, *, in_full: bool) -> No
             print_indented(f"{node.op_type} {node.name}", indent)
     else:
         print_line(_in_brief(nodes, max(console().width - indent, 30)), indent=indent)
-
-
-def print_indented(text: str, indent: int, hanging: int = 2) -> None:
-    margin, width = " " * indent, max(console().width, indent + 30)
-    later = margin + " " * hanging
-    for line in textwrap.wrap(
-        printable(text), width, initial_indent=margin, subsequent_indent=later, break_on_hyphens=False
-    ):
-        print_line(line)
 
 
 def _in_brief(nodes: Sequence[NodeLabel], width: int) -> str:

@@ -127,6 +127,14 @@ fetch_option = click.option("--fetch", multiple=True, metavar="NAME", help="Add 
 
 tier_option = click.option("--tier", type=click.Choice(TIERS), help="The highest tier of matrix kernels.")
 
+disable_option = click.option(
+    "--disable",
+    multiple=True,
+    callback=_optimisations,
+    metavar="LIST",
+    help=f"Optimisations to turn off: {','.join(OPTIMISATIONS)}.",
+)
+
 input_options = _group(
     "request",
     FeedRequest,
@@ -177,13 +185,7 @@ session_options = _group(
     tier_option,
     click.option("--tune/--no-tune", default=False, help="Time the candidate tiles and keep the fastest."),
     click.option("--memory-limit", callback=_byte_count, metavar="SIZE", help="The most device memory, such as 8GiB."),
-    click.option(
-        "--disable",
-        multiple=True,
-        callback=_optimisations,
-        metavar="LIST",
-        help=f"Optimisations to turn off: {','.join(OPTIMISATIONS)}.",
-    ),
+    disable_option,
     click.option(
         "--dynamic",
         multiple=True,

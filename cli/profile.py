@@ -10,11 +10,19 @@ import click
 
 from onnxgpu import units
 from onnxgpu.cli import text
-from onnxgpu.cli.launches import bar, print_heading, print_indented, print_nodes, print_nodes_without_launch
+from onnxgpu.cli.launches import bar, print_nodes, print_nodes_without_launch
 from onnxgpu.cli.options import SessionSettings, input_options, json_option, model_argument, session_options
 from onnxgpu.cli.plugin import plugin_files
 from onnxgpu.cli.setting import describe_setting, print_setting
-from onnxgpu.cli.terminal import notice, print_fields, print_json, print_line, print_table
+from onnxgpu.cli.terminal import (
+    notice,
+    print_fields,
+    print_heading,
+    print_indented,
+    print_json,
+    print_line,
+    print_table,
+)
 from onnxgpu.errors import UsageError
 from onnxgpu.escapes import printable
 from onnxgpu.feeds import FeedRequest, assemble, refuse_overwriting, write_whole

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,19 @@ def notice(message: str) -> None:
 
 def print_line(line: str = "", *, indent: int = 0) -> None:
     _print(Padding(Text(printable(line)), (0, 0, 0, indent)))
+
+
+def print_heading(line: str) -> None:
+    console().print(line, style="bold")
+
+
+def print_indented(text: str, indent: int, hanging: int = 2) -> None:
+    margin, width = " " * indent, max(console().width, indent + 30)
+    later = margin + " " * hanging
+    for line in textwrap.wrap(
+        printable(text), width, initial_indent=margin, subsequent_indent=later, break_on_hyphens=False
+    ):
+        print_line(line)
 
 
 def print_fields(fields: Mapping[str, str]) -> None:

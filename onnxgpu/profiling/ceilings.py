@@ -53,10 +53,9 @@ def ceilings_of(device: Device) -> Ceilings | None:
     if not bandwidth:
         return None
     cycles_per_second = 1e3 * device.attribute("CLOCK_RATE") * device.target.multiprocessors
+    halved = _HALVED_ON_GEFORCE if "GeForce" in device.name else ()
     teraflops = {
-        kind: operations
-        * cycles_per_second
-        / (2e12 if "GeForce" in device.name and kind in _HALVED_ON_GEFORCE else 1e12)
+        kind: operations * cycles_per_second / (2e12 if kind in halved else 1e12)
         for kind, operations in _OPERATIONS_PER_CYCLE.get(device.target.capability, {}).items()
     }
     return Ceilings(bandwidth / 1e9, teraflops)
