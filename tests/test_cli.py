@@ -129,6 +129,8 @@ def test_bench_reports_each_phase(onnxgpu):
     assert report["throughput"] == pytest.approx(1e6 / report["back_to_back"]["mean"])
     assert "copy out" in onnxgpu("bench", "m.onnx", "--duration", "0.05").stdout
     assert "at least one run" in onnxgpu("bench", "m.onnx", "--runs", "0", exit_code=2).stderr
+    assert "finite duration" in onnxgpu("bench", "m.onnx", "--runs", "1", "--duration", "inf", exit_code=2).stderr
+    assert "copy out" in onnxgpu("bench", "m.onnx", "--runs", "1", "--duration", "1e308").stdout
 
 
 def test_the_progress_bar_shows_on_a_terminal_only(monkeypatch, capsys):

@@ -19,6 +19,7 @@ from onnxgpu.plan.options import Options, target_named
 from onnxgpu.planner import trace
 from onnxgpu.planner.feed import Feed
 from onnxgpu.profiling import profile as profiling
+from onnxgpu.profiling.bench import benchmark
 from onnxgpu.profiling.ceilings import ceilings_of
 from onnxgpu.profiling.page import page_of
 from onnxgpu.profiling.trace import trace_of
@@ -189,6 +190,24 @@ def test_a_loops_body_counts_once_for_each_iteration(device):
     (sine,) = (launch for launch in result.launches if "sin" in names(launch))
     assert (sine.repeats, sine.total_us) == (300, 300 * sine.time_us)
     assert {account.name: account.fate for account in result.nodes} == {"loop": "control", "sin": "launch"}
+
+
+@pytest.mark.parametrize("order", ["bytes", "flops"])
+def test_launches_are_sorted_by_the_work_of_all_their_repeats(order, as_on_an_h100):
+    result = profile_of(layers(), FEEDS, "host")
+    once = dataclasses.replace(result.launches[0], nbytes=50, flops=50)
+    looped = dataclasses.replace(result.launches[1], nbytes=10, flops=10, repeats=6)
+    assert dataclasses.replace(result, launches=[once, looped]).sorted_launches(order) == [looped, once]
+
+
+def test_measuring_leaves_no_buffers_behind(device):
+    with onnxgpu.Session(layers(), device=device) as session:
+        session.run(None, FEEDS)
+        held = session.device_bytes
+        benchmark(session, FEEDS, runs=1, warmup=0)
+        assert session.device_bytes == held
+        profiling.profile(session, FEEDS, rounds=1)
+        assert session.device_bytes == held
 
 
 def test_no_segment_is_timed_on_buffers_that_a_later_one_has_moved(device, monkeypatch):

@@ -1,7 +1,9 @@
 """Latency and throughput of a session, by the host's clock."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -58,8 +60,8 @@ def benchmark(
     session: "Session", feeds: Mapping[str, Any], *, seconds: float = 2.0, runs: int | None = None, warmup: int = 10
 ) -> Benchmark:
     """Measures for about `seconds` in all, or takes exactly `runs` samples of each figure."""
-    if not seconds > 0 or warmup < 0 or (runs is not None and runs < 1):
-        raise UsageError("a benchmark needs a positive duration, at least one run and no negative warm-up")
+    if not 0 < seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
+        raise UsageError("a benchmark needs a positive, finite duration, at least one run and no negative warm-up")
     share = seconds / _PHASES
 
     def measure(step: Callable[[], object]) -> list[float]:
@@ -69,21 +71,21 @@ def benchmark(
 
     (first_run_seconds,) = time_calls(lambda: session.run(None, feeds), most_calls=1)
     end_to_end = measure(lambda: session.run(None, feeds))
-    binding = session.bind(feeds)
+    with closing(session.bind(feeds)) as binding:
 
-    def write() -> None:
-        binding.write(feeds)
-        binding.synchronize()
+        def write() -> None:
+            binding.write(feeds)
+            binding.synchronize()
 
-    def run(count: int = 1) -> None:
-        for _ in range(count):
-            binding.run()
-        binding.synchronize()
+        def run(count: int = 1) -> None:
+            for _ in range(count):
+                binding.run()
+            binding.synchronize()
 
-    run()  # may capture, which no sample should include even with no warm-up
-    copy_in, compute, copy_out = measure(write), measure(run), measure(binding.read)
-    burst = max(1, min(_LONGEST_BURST, int(share / 10 / float(np.median(compute)))))
-    back_to_back = [sample / burst for sample in measure(lambda: run(burst))]
+        run()  # may capture, which no sample should include even with no warm-up
+        copy_in, compute, copy_out = measure(write), measure(run), measure(binding.read)
+        burst = max(1, int(min(_LONGEST_BURST, share / 10 / float(np.median(compute)))))
+        back_to_back = [sample / burst for sample in measure(lambda: run(burst))]
     return Benchmark(
         first_run_seconds,
         Latency.of(end_to_end),

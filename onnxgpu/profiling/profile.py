@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,8 +71,8 @@ class OperatorTotal:
 ORDERS: dict[str, Callable[[LaunchProfile], float]] = {
     "time": lambda launch: -launch.total_us,
     "order": lambda launch: launch.number,
-    "bytes": lambda launch: -launch.nbytes,
-    "flops": lambda launch: -(launch.flops or 0),
+    "bytes": lambda launch: -launch.nbytes * launch.repeats,
+    "flops": lambda launch: -(launch.flops or 0) * launch.repeats,
     "bandwidth": lambda launch: -(launch.gigabytes_per_second or 0),
     "arithmetic": lambda launch: -(launch.teraflops or 0),
 }
@@ -111,11 +112,15 @@ class Profile:
 
 def profile(session: Session, feeds: Mapping[str, Any], *, rounds: int | None = None) -> Profile:
     """Each time is the median of `rounds` replays. For a time for each node, open the session without fusion."""
-    device = session.device
-    rounds = rounds if rounds is not None else GPU_ROUNDS if device.kind == "cuda" else HOST_ROUNDS
+    rounds = rounds if rounds is not None else GPU_ROUNDS if session.device.kind == "cuda" else HOST_ROUNDS
     if rounds < 1:
         raise UsageError("a profile needs at least one round")
-    binding, ceilings = session.bind(feeds), ceilings_of(device)
+    with closing(session.bind(feeds)) as binding:
+        return _profile_binding(session, binding, rounds)
+
+
+def _profile_binding(session: Session, binding: Binding, rounds: int) -> Profile:
+    ceilings = ceilings_of(session.device)
     binding.synchronize()
     execution = binding._execution
     assert execution is not None
@@ -135,7 +140,7 @@ def profile(session: Session, feeds: Mapping[str, Any], *, rounds: int | None = 
         segments.append(SegmentProfile(len(instance.launches), count, unprofiled_us, instance.segment.reason))
     return Profile(
         session.model.path,
-        device.name,
+        session.device.name,
         session.precision,
         rounds,
         ceilings,
