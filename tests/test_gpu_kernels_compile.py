@@ -1,8 +1,6 @@
 """The GPU kernels as NVRTC sees them, which needs no GPU: no spills, no serialised wgmma, no hoistable loads."""
 
 import re
-import shutil
-import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -101,12 +99,3 @@ def test_every_architecture(arch):
     assert families >= {"sm_75": {"portable"}, "sm_90a": {"wgmma", "attention"}}.get(arch, {"mma", "attention"})
     for launch in (*segment.prologue, *segment.launches):
         compile_cleanly(launch.kernel, arch)
-
-
-@pytest.mark.gpu
-def test_the_disassembly_shows_hgmma(tmp_path):
-    if shutil.which("cuobjdump") is None:
-        pytest.skip("cuobjdump comes with the CUDA toolkit")
-    (kernel,) = kernels_of(plan_for(*linear(256, 256, 256, np.float16), "sm_90a"), "wgmma")
-    (tmp_path / "kernel.cubin").write_bytes(compile_cleanly(kernel))
-    assert "HGMMA" in subprocess.check_output(["cuobjdump", "--dump-sass", tmp_path / "kernel.cubin"], text=True)

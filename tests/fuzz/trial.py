@@ -15,6 +15,7 @@ from onnxgpu.loader import load
 from onnxgpu.plan.options import OPTIMISATIONS, Options, Target, target_named
 from onnxgpu.planner.feed import Feed
 from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
+from tests.wgmma_hazards import disassemble, hazards
 
 PLANS = {"plain": {"disable": OPTIMISATIONS, "cuda_graph": False}, "optimised": {}}
 TIERS_BY_TURNS = {"host": ("portable", "portable", "mma"), "cuda": ("wgmma", "wgmma", "wgmma", "mma", "portable")}
@@ -94,4 +95,8 @@ def _compile(oracle, setting, disabled):
     feeds = {name: Feed.describe(value) for name, value in oracle.feeds[0].items()}
     options = Options(target_named(setting.device), oracle.sample.precision, setting.tier, frozenset(disabled))
     segment, _ = plan_to_first_cut(load(oracle.model).graph, feeds, options)
-    Nvrtc(options.target.arch).binaries(x.kernel.source for x in (*segment.prologue, *segment.launches))
+    sources = {x.kernel.source for x in (*segment.prologue, *segment.launches)}
+    binaries = Nvrtc(options.target.arch).binaries(sources)
+    for binary in (binary for source, binary in binaries.items() if "wgmma" in source):
+        early = hazards(disassemble(binary))
+        assert not early, f"these touch registers that a wgmma still owns: {early}"
