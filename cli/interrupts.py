@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 INTERRUPTED = 130  # as shells report SIGINT
 
@@ -21,18 +21,23 @@ def prompt_interrupts() -> Iterator[None]:
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     earlier = signal.set_wakeup_fd(writing)
-    threading.Thread(target=_watch, args=(reading,), daemon=True).start()
+    has_ended = threading.Event()
+    threading.Thread(target=_watch, args=(reading, has_ended), daemon=True).start()
     try:
         yield
     finally:
         signal.set_wakeup_fd(earlier)
         os.close(writing)
+        has_ended.set()
 
 
-def _watch(descriptor: int) -> None:
+def _watch(descriptor: int, has_ended: threading.Event) -> None:
     """Once it has seen the signal it outlives the command, since Python waits at exit for compilers' threads."""
     with open(descriptor, "rb", buffering=0) as signals:
         while received := signals.read(64):
             if signal.SIGINT in received:
                 time.sleep(_GRACE_SECONDS)
+                if not has_ended.is_set():
+                    with suppress(OSError):
+                        os.write(2, b"interrupted\n")
                 os._exit(INTERRUPTED)

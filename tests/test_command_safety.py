@@ -175,4 +175,5 @@ def test_ctrl_c_ends_a_command_promptly(plugin, tmp_path, device):
         finally:
             process.kill()
     assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert errors.splitlines().count("interrupted") == 1
     assert not (tmp_path / "out.npz").exists()
