@@ -33,5 +33,6 @@ def pack(
             packed += faults.site(argument.node)
         else:
             assert isinstance(argument, TensorMap)
-            packed += device.encode_tensor_map(argument, address_of(argument.buffer), Evaluator({}).integer)
+            numbers = list(map(Evaluator({}).integer, argument.expressions))
+            packed += device.encoder_for(argument).encode(address_of(argument.buffer), numbers)
     return bytes(packed) + bytes(_STRUCT_ALIGNMENT - len(packed) % _STRUCT_ALIGNMENT)

@@ -12,20 +12,19 @@ from numpy.typing import NDArray
 from onnxgpu.errors import DeviceError, UsageError
 from onnxgpu.plan.data import Kernel, TensorMap
 from onnxgpu.plan.options import Target
-from onnxgpu.runtime import driver, tensor_maps
+from onnxgpu.runtime import driver
 from onnxgpu.runtime.compilers import Nvrtc
 from onnxgpu.runtime.device import Call, Device
 from onnxgpu.runtime.driver import check
 from onnxgpu.runtime.handles import LEGACY_STREAM
 from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.staging import Pinned, Staging, Unstaged
-from onnxgpu.runtime.tensor_maps import ValueOf
+from onnxgpu.runtime.tensor_maps import Encoder
 
 OLDEST_CAPABILITY = 75
 MOST_BLOCKS = 2**31 - 1
 _RESIDENT_THREADS = 2048
 _MOST_CONFIGURATIONS = 512
-_ANY_ADDRESS = 1 << 40  # the driver only checks the alignment of the address in a tensor map
 
 
 class _Owned:
@@ -149,11 +148,8 @@ class CudaDevice(Device):
         if nbytes:
             check(self._api.cuMemcpyDtoDAsync(destination, source, nbytes, self.stream))
 
-    def encode_tensor_map(self, recipe: TensorMap, address: int, value_of: ValueOf) -> bytes:
-        return tensor_maps.encode(recipe, address, value_of, self.driver_version)
-
-    def encode_relative_tensor_map(self, recipe: TensorMap, value_of: ValueOf) -> bytes:
-        return tensor_maps.encode_relative(recipe, _ANY_ADDRESS, value_of, self.driver_version)
+    def encoder_for(self, recipe: TensorMap) -> Encoder:
+        return Encoder(recipe, self.driver_version)
 
     def _configure(self, kernel: Kernel, blocks: int, overlaps: bool) -> Any:
         if blocks > MOST_BLOCKS:

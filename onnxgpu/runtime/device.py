@@ -23,7 +23,7 @@ from onnxgpu.runtime.budget import Budget
 from onnxgpu.runtime.compilers import Compiler, Progress
 from onnxgpu.runtime.memory import Memory
 from onnxgpu.runtime.pool import Pool
-from onnxgpu.runtime.tensor_maps import ValueOf
+from onnxgpu.runtime.tensor_maps import Encoder
 
 Call = Callable[[], None]
 
@@ -132,11 +132,7 @@ class Device(ABC):
         """Waits for other libraries' work, if any of them has been shown this device's memory."""
         return
 
-    def encode_tensor_map(self, recipe: TensorMap, address: int, value_of: ValueOf) -> bytes:
-        raise UnsupportedError(f"{self.name} has no tensor maps")
-
-    def encode_relative_tensor_map(self, recipe: TensorMap, value_of: ValueOf) -> bytes:
-        """Adding its buffer's address to the first 64-bit word completes it."""
+    def encoder_for(self, recipe: TensorMap) -> Encoder:
         raise UnsupportedError(f"{self.name} has no tensor maps")
 
     def set_mark(self) -> None:

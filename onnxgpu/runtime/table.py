@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -42,8 +43,10 @@ class Table:
         forms: dict[tuple[Any, ...], int] = {}
         self._form_numbers = [forms.setdefault(_form(x), len(forms)) for x in self._maps]
         self._forms = list(dict(zip(self._form_numbers, self._maps, strict=True)).values())
-        self._form_expressions = tuple(dict.fromkeys(x for form in self._forms for x in form.expressions))
-        self._form_sizes = values_of(self._form_expressions)
+        places = {x: i for i, x in enumerate(dict.fromkeys(x for form in self._forms for x in form.expressions))}
+        self._form_sizes = values_of(tuple(places))
+        self._form_pickers = [operator.itemgetter(*map(places.__getitem__, form.expressions)) for form in self._forms]
+        self._encoders: list[tensor_maps.Encoder] = []
         self._encoded: tuple[tuple[Number, ...], NDArray[np.int64]] | None = None  # in decoding, it seldom changes
         numbered = [(i, layout.numbers[x.buffer]) for i, x in enumerate(self._maps) if x.buffer.kind != "constant"]
         self._map_starts = np.array([_MAP_WORDS * position for position, _ in numbered], np.intp)
@@ -68,8 +71,9 @@ class Table:
     def _maps_for(self, device: Device, values: Values, constant_address: Callable[[Buffer], int]) -> NDArray[np.int64]:
         key = self._form_sizes(values)
         if self._encoded is None or key != self._encoded[0]:
-            value_of = dict(zip(self._form_expressions, map(int, key), strict=True)).__getitem__
-            forms = b"".join(device.encode_relative_tensor_map(x, value_of) for x in self._forms)
+            self._encoders, numbers = self._encoders or list(map(device.encoder_for, self._forms)), list(map(int, key))
+            pairs = zip(self._encoders, self._form_pickers, strict=True)
+            forms = b"".join([encoder.encode_relative(pick(numbers)) for encoder, pick in pairs])
             maps = np.frombuffer(forms, np.int64).reshape(-1, _MAP_WORDS)[self._form_numbers]
             maps[:, 0] += [constant_address(x.buffer) if x.buffer.kind == "constant" else 0 for x in self._maps]
             self._encoded = key, maps.ravel()

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
-from collections.abc import Callable
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 from onnxgpu.errors import DeviceError
-from onnxgpu.ir.expr import Expr
 from onnxgpu.plan.data import TensorMap
 from onnxgpu.runtime.driver import api, check
 
-ValueOf = Callable[[Expr], int]
-
 NBYTES = 128
+_Bytes = ctypes.c_char * NBYTES
 _TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "tf32": "TFLOAT32"}
 _LAST_FAULTY_DRIVER = 13010
+_ANY_ADDRESS = 1 << 40  # the driver only checks an address's alignment
 
 
 @functools.cache
@@ -31,29 +30,35 @@ def _settings(cu: Any, element: str, swizzle: int) -> tuple[Any, tuple[Any, ...]
     )
 
 
-def encode(recipe: TensorMap, address: int, value_of: ValueOf, driver_version: int) -> bytes:
-    cu = api()
-    extents, strides = list(map(value_of, recipe.extents)), list(map(value_of, recipe.strides))
-    element, options = _settings(cu, recipe.element, recipe.swizzle)
-    wide_extents, wide_strides = list(map(cu.cuuint64_t, extents)), list(map(cu.cuuint64_t, strides))
-    tensor = element, len(extents), address + value_of(recipe.offset), wide_extents, wide_strides
-    if recipe.im2col is None:
-        box, steps = [cu.cuuint32_t(x) for x in recipe.box], [cu.cuuint32_t(1)] * len(extents)
-        encoded = check(cu.cuTensorMapEncodeTiled(*tensor, box, steps, *options))
-    else:
-        corners = ([value_of(x) for x in xs] for xs in (recipe.im2col.lower_corner, recipe.im2col.upper_corner))
-        steps = [cu.cuuint32_t(x) for x in recipe.im2col.steps]
-        encoded = check(cu.cuTensorMapEncodeIm2col(*tensor, *corners, *recipe.box, steps, *options))
-    words = bytearray(ctypes.string_at(encoded.getPtr(), NBYTES))
-    span = max(map(math.prod, zip(extents[1:], strides, strict=True)))
-    if driver_version <= _LAST_FAULTY_DRIVER and span < 128 * 1024:
-        words[10] &= ~0x20  # these drivers wrongly set bit 21 of the second word for small tensors
-    return bytes(words)
+class Encoder:
+    """Prepares all that the sizes leave alone, since each new size encodes dozens of maps."""
 
+    def __init__(self, recipe: TensorMap, driver_version: int) -> None:
+        cu, self._rank = api(), len(recipe.extents)
+        self._wide, self._is_faulty = cu.cuuint64_t, driver_version <= _LAST_FAULTY_DRIVER
+        self._element, options = _settings(cu, recipe.element, recipe.swizzle)
+        if recipe.im2col is None:
+            box, steps = list(map(cu.cuuint32_t, recipe.box)), [cu.cuuint32_t(1)] * self._rank
+            self._function, self._last_arguments = cu.cuTensorMapEncodeTiled, (box, steps, *options)
+        else:
+            steps = list(map(cu.cuuint32_t, recipe.im2col.steps))
+            self._function, self._last_arguments = cu.cuTensorMapEncodeIm2col, (*recipe.box, steps, *options)
 
-def encode_relative(recipe: TensorMap, stand_in: int, value_of: ValueOf, driver_version: int) -> bytes:
-    """A map whose first word lacks the buffer's address. `stand_in` is any aligned address on the device."""
-    encoded, offset = encode(recipe, stand_in, value_of, driver_version), value_of(recipe.offset)
-    if int.from_bytes(encoded[:8], "little") != stand_in + offset:
-        raise DeviceError("this driver's tensor maps have a form that onnxgpu does not know; choose the mma tier")
-    return offset.to_bytes(8, "little", signed=True) + encoded[8:]
+    def encode(self, address: int, numbers: Sequence[int]) -> bytes:
+        """`numbers` are the values of the recipe's expressions."""
+        rank, half = self._rank, self._rank - 2
+        sizes, rest = numbers[1 : 2 * rank], list(numbers[2 * rank :])
+        wide, corners = list(map(self._wide, sizes)), (rest[:half], rest[half:]) if rest else ()
+        tensor = self._element, rank, address + numbers[0], wide[:rank], wide[rank:]
+        encoded = check(self._function(*tensor, *corners, *self._last_arguments))
+        words = bytearray(_Bytes.from_address(encoded.getPtr()))
+        if self._is_faulty and max(map(operator.mul, sizes[1:rank], sizes[rank:])) < 128 * 1024:
+            words[10] &= ~0x20  # these drivers wrongly set bit 21 of the second word for small tensors
+        return bytes(words)
+
+    def encode_relative(self, numbers: Sequence[int]) -> bytes:
+        """Adding the buffer's address to its first 64-bit word completes it."""
+        encoded, offset = self.encode(_ANY_ADDRESS, numbers), numbers[0]
+        if int.from_bytes(encoded[:8], "little") != _ANY_ADDRESS + offset:
+            raise DeviceError("this driver's tensor maps have a form that onnxgpu does not know; choose the mma tier")
+        return offset.to_bytes(8, "little", signed=True) + encoded[8:]
