@@ -17,7 +17,7 @@ from onnxgpu.ir import build, scalar, views
 from onnxgpu.ir.dtypes import FLOAT64, DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import ceil_div, product
-from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ops.complex_parts import complex_product
 from onnxgpu.ops.context import opset
 from onnxgpu.ops.indices import one_integer, one_size
@@ -27,6 +27,7 @@ from onnxgpu.plan.data import Launch
 THREADS = 128
 RADICES = (13, 11, 7, 5, 3, 8, 4, 2)  # even ones last, which leaves a real signal's highest frequency exactly real
 LONGEST = 1 << 28
+LONGEST_SUMMED_FRAME = 32
 
 
 def _unit_circle(steps: NDArray[Any], period: int, dtype: DType) -> Tensor:
@@ -161,6 +162,26 @@ def dft(
     return views.narrow(views.move_axis(result, -2, along), x.dtype)
 
 
+def _summed_spectra(frames: Tensor, window: Tensor | None, onesided: int) -> Tensor:
+    """Short frames take one sum in float64 for each bin.
+
+    Vocoders take the phase as atan(imaginary / real), of a source that is constant where speech is unvoiced. In float32
+    both parts of such a frame's faint bins cancel to exactly 0, and the quotient's NaN spreads over the whole waveform.
+    """
+    length, parts = int(frames.shape[2]), frames.shape[3]
+    bins = length // 2 + 1 if onesided else length
+    steps = np.outer(np.arange(bins), np.arange(length))[..., None]
+    # An imaginary part is a real one a quarter turn ahead.
+    roots = _unit_circle(4 * steps - length * np.arange(int(parts)), 4 * length, FLOAT64)
+
+    def term(at: Index, point: Index) -> Expr:
+        (row, frame, k, part), (i, own_part) = at, point
+        turned = frames[row, frame, i, own_part].cast(FLOAT64) * roots[k, i, own_part, part]
+        return turned if window is None else turned * window[i].cast(FLOAT64)
+
+    return views.cast(build.reduce("add", (*frames.shape[:2], bins, 2), (length, parts), term), frames.dtype)
+
+
 @op("STFT")
 def stft(
     x: Tensor,
@@ -187,9 +208,12 @@ def stft(
     if step < 1 or length > samples:
         raise ModelError(f"frames of {length} samples in steps of {step} do not fit a signal of {samples}")
 
-    def element(row: Expr, frame: Expr, i: Expr, part: Expr) -> Expr:
-        sample = x[row, frame * step + i, part].widen()
-        return sample if window is None else sample * window[i].widen()
+    shape = (batch, (samples - length) // step + 1, length, parts)
+    frames = build.generate(shape, lambda row, frame, i, part: x[row, frame * step + i, part])
+    if length <= LONGEST_SUMMED_FRAME:
+        return _summed_spectra(frames, window, onesided)
 
-    frames = build.generate((batch, (samples - length) // step + 1, length, parts), element)
-    return views.narrow(_forward(frames, length, onesided), x.dtype)
+    def windowed(*at: Expr) -> Expr:
+        return frames[at].widen() if window is None else frames[at].widen() * window[at[2]].widen()
+
+    return views.narrow(_forward(build.generate(shape, windowed), length, onesided), x.dtype)
