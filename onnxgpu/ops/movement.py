@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import scalar, views
 from onnxgpu.ir.build import generate
-from onnxgpu.ir.dtypes import INT64
+from onnxgpu.ir.dtypes import BOOL, INT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim, ceil_div
 from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.traverse import walk
 from onnxgpu.ops.arithmetic import require_one_type
 from onnxgpu.ops.context import Integers, axes_of, axis_of, integers, sizes, tracer
 from onnxgpu.ops.indices import checked_from_start, keeping_checks, require_integers, require_lists
@@ -61,12 +62,26 @@ def split(
     return tuple(parts)
 
 
+def _is_chosen_by_cases(bound: Dim) -> bool:
+    return any(x.dtype is BOOL for x in walk((scalar.to_expr(bound),), lambda x: x.symbolic))
+
+
+def _position_within(bound: Dim, size: Dim) -> Dim:
+    """Between 0 and the size, under guards that hold for many sizes."""
+    if _is_chosen_by_cases(bound):  # such as -crop, or the largest integer if the crop is 0: it flips from size to size
+        given = scalar.to_expr(bound)
+        return tracer().size(scalar.clamp(scalar.where(given < 0, given + size, given), 0, size))
+    position = max(bound + size if bound < 0 else bound, 0)
+    # Of two equal values, min takes the first. A computed bound that just reaches the end is no case of its own.
+    return min(size, position) if isinstance(position, int) else min(position, size)
+
+
 def _slice_range(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     """The first position and the count."""
-    start, end = (x + size if x < 0 else x for x in (start, end))
     if step > 0:
-        start, end = min(max(start, 0), size), min(size, max(end, 0))
-        return start, max(ceil_div(end - start, step), 0)
+        start = min(start, size) if isinstance(start, int) and start >= 0 else _position_within(start, size)
+        return start, max(ceil_div(_position_within(end, size) - start, step), 0)
+    start, end = (x + size if x < 0 else x for x in (start, end))
     start, end = min(max(start, 0), size - 1), min(max(end, -1), size - 1)
     return start, max(ceil_div(start - end, -step), 0)
 
