@@ -39,7 +39,7 @@ def lone(op_type, *operands, outputs="y", opset=24, free=None, **attributes):
     constants = {name: x.array for name, x in named.items() if isinstance(x, Fixed)}
     inputs = " ".join("-" if x is None else name for name, x in named.items())
     subject = node(op_type, inputs, outputs, name="subject", **attributes)
-    return model_of([subject], feeds, constants, outputs, opset, free), feeds
+    return model_of([subject], feeds, constants, " ".join(subject.output), opset, free), feeds
 
 
 def run(device, *arguments, **attributes):

@@ -1,16 +1,15 @@
 """Runs one node with a chosen mix of constant and fed operands, and compares it with a reference."""
 
 import os
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from onnx import helper
 
 import onnxgpu
 from onnxgpu.errors import ModelError
 from onnxgpu.validation.reference import evaluate, evaluate_with_onnxruntime
-from tests.graphs import assert_same, check_session, model_of
+from tests.graphs import assert_same, check_session
+from tests.ops.lone_node import Fixed, lone
 
 
 def seeds(count):
@@ -18,28 +17,19 @@ def seeds(count):
     return pytest.mark.parametrize("seed", range(count * int(os.environ.get("ONNXGPU_TEST_SEEDS", "1"))))
 
 
-@dataclass(frozen=True)
-class Constant:
-    value: np.ndarray
-
-
 def either(draw, value):
     """Constant or fed."""
-    return value if value is None else draw.pick(value, Constant(value))
+    return value if value is None else draw.pick(value, Fixed(value))
 
 
 class Single:
     """Operands and attributes that are None are left out. Operand k is called xk, and x0 has free sizes."""
 
     def __init__(self, op_type, *operands, outputs="y", opset=22, **attributes):
-        names = ["" if x is None else f"x{k}" for k, x in enumerate(operands)]
-        named = {name: x for name, x in zip(names, operands, strict=True) if name}
-        self.feeds = {name: x for name, x in named.items() if not isinstance(x, Constant)}
-        constants = {name: x.value for name, x in named.items() if isinstance(x, Constant)}
-        results = ["" if name == "-" else name for name in outputs.split()]
-        subject = helper.make_node(op_type, names, results, name="subject", **attributes)
-        free = {"x0": [f"size{axis}" for axis in range(self.feeds["x0"].ndim)]} if "x0" in self.feeds else None
-        self.model = model_of([subject], self.feeds, constants, " ".join(results), opset, free)
+        first = operands[0] if operands else None
+        is_fed = first is not None and not isinstance(first, Fixed)
+        free = {"x0": [f"size{axis}" for axis in range(first.ndim)]} if is_fed else None
+        self.model, self.feeds = lone(op_type, *operands, outputs=outputs, opset=opset, free=free, **attributes)
 
     def session(self, device, **options):
         return onnxgpu.Session(self.model, device=device, **{"precision": "fp32", **options})

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.graphs import assert_same, random
-from tests.ops.single_node import Constant, Single, either, seeds
+from tests.ops.lone_node import Fixed
+from tests.ops.single_node import Single, either, seeds
 from tests.reference.support import Draw, i64
 
 
@@ -41,7 +42,7 @@ def test_every_kind_of_element(device, dtype):
 
 
 def test_fed_image_shapes_neither_cut_nor_replan(device):
-    case = Single("Col2Im", random(1, 4, 6), i64([3, 4]), Constant(i64([2, 2])))
+    case = Single("Col2Im", random(1, 4, 6), i64([3, 4]), Fixed(i64([2, 2])))
     changes = [{"x0": random(1, 4, (h - 1) * (w - 1)), "x1": i64([h, w])} for h, w in ((3, 4), (4, 6), (7, 3), (5, 5))]
     assert case.plans_for(device, changes) == 0
 

@@ -5,7 +5,8 @@ import pytest
 
 from onnxgpu.inspection import inspect
 from tests.graphs import assert_same, model_of, node, random
-from tests.ops.single_node import Constant, Single, either, seeds
+from tests.ops.lone_node import Fixed
+from tests.ops.single_node import Single, either, seeds
 from tests.reference.support import Draw, f32
 
 
@@ -52,7 +53,7 @@ def test_conv_transpose_agrees_with_onnxruntime(device, seed):
 
 
 def test_conv_transpose_in_three_dimensions(device):
-    weights = Constant(random(2, 3, 2, 1, 4, dtype=np.float64))
+    weights = Fixed(random(2, 3, 2, 1, 4, dtype=np.float64))
     Single("ConvTranspose", random(1, 2, 3, 2, 4, dtype=np.float64), weights, strides=[2, 3, 2]).check(device)
 
 
@@ -76,7 +77,7 @@ def test_conv_transpose_takes_tensor_cores_and_multiplies_no_zeros(kernel, pad, 
     [("ConvTranspose", {"strides": [2], "pads": [1, 1]}), ("Conv", {"strides": [2], "auto_pad": "SAME_UPPER"})],
 )
 def test_new_lengths_need_no_plan(device, op_type, attributes):
-    case = Single(op_type, random(1, 8, 9), Constant(random(8, 8, 4)), **attributes)
+    case = Single(op_type, random(1, 8, 9), Fixed(random(8, 8, 4)), **attributes)
     assert case.plans_for(device, [{"x0": random(1, 8, length)} for length in (9, 10, 13, 16)]) == 0
 
 
@@ -84,8 +85,8 @@ def test_new_lengths_need_no_plan(device, op_type, attributes):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 @pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 0), (4, 2, 1), (3, 2, 1), (16, 8, 4)])
 def test_conv_transpose_on_tensor_cores(device, dtype, kernel, stride, pad):
-    operands = random(2, 64, 9, 11, dtype=dtype), Constant(random(64, 32, kernel, kernel, dtype=dtype, scale=0.1))
-    case = Single("ConvTranspose", *operands, Constant(random(32, dtype=dtype)), strides=[stride] * 2, pads=[pad] * 4)
+    operands = random(2, 64, 9, 11, dtype=dtype), Fixed(random(64, 32, kernel, kernel, dtype=dtype, scale=0.1))
+    case = Single("ConvTranspose", *operands, Fixed(random(32, dtype=dtype)), strides=[stride] * 2, pads=[pad] * 4)
     case.check(device, 4e-3 if dtype is np.float32 else None, precision="tf32")
 
 
@@ -119,7 +120,7 @@ def test_deform_conv_with_whole_offsets_is_a_shifted_conv(device):
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 27, reason="this onnx has no CausalConvWithState")
 def test_causal_conv_carries_its_state_across_chunks(device):
-    x, weights, state = random(2, 3, 6), Constant(random(3, 1, 4)), np.zeros((2, 3, 3), np.float32)
+    x, weights, state = random(2, 3, 6), Fixed(random(3, 1, 4)), np.zeros((2, 3, 3), np.float32)
     (want,) = Single("Conv", x, weights, group=3, pads=[3, 0]).run(device)
     chunks = []
     for chunk in np.split(x, [2, 4], axis=2):

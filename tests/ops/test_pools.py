@@ -4,7 +4,8 @@ import pytest
 
 from onnxgpu.errors import IndexOutOfRangeError
 from tests.graphs import assert_same, random
-from tests.ops.single_node import Constant, Single, either, seeds
+from tests.ops.lone_node import Fixed
+from tests.ops.single_node import Single, either, seeds
 from tests.reference.support import Draw, f32, i64
 
 NAN, INF = np.nan, np.inf
@@ -138,7 +139,7 @@ def test_empty_results(device, case, shape):
         (Single("LpPool", random(1, 2, 5), kernel_shape=[2], p=0), "p must be positive"),
         (Single("GlobalMaxPool", random(5)), "channel axis"),
         (Single("MaxUnpool", random(1, 1, 2), i64([[[0]]]), kernel_shape=[2]), "indices"),
-        (Single("MaxUnpool", random(1, 1, 1), i64([[[0]]]), Constant(i64([1, 1, 0])), kernel_shape=[2]), "unpooled"),
+        (Single("MaxUnpool", random(1, 1, 1), i64([[[0]]]), Fixed(i64([1, 1, 0])), kernel_shape=[2]), "unpooled"),
         (Single("RoiAlign", random(1, 2, 4, 4), random(1, 5), i64([0])), "regions of shape"),
         (Single("RoiAlign", random(1, 2, 4, 4), random(1, 4), i64([0, 0])), "batch index"),
         (Single("RoiAlign", random(1, 2, 4, 4), random(1, 4), i64([0]), mode="sum"), "mode"),

@@ -6,7 +6,8 @@ from onnxgpu.errors import IndexOutOfRangeError
 from onnxgpu.inspection import inspect
 from onnxgpu.runtime.compilers import Nvrtc
 from tests.graphs import random
-from tests.ops.single_node import Constant, Single, either, seeds
+from tests.ops.lone_node import Fixed
+from tests.ops.single_node import Single, either, seeds
 from tests.reference.support import Draw, i32
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -54,7 +55,7 @@ def test_a_lone_step_needs_no_loop(device, op_type, seed):
 
 
 def test_the_loop_follows_one_input_product_and_compiles_for_a_gpu():
-    weights = (Constant(random(2, 3 * 64, n, dtype=np.float16)) for n in (32, 64))
+    weights = (Fixed(random(2, 3 * 64, n, dtype=np.float16)) for n in (32, 64))
     case = Single("GRU", random(50, 4, 32, dtype=np.float16), *weights, hidden_size=64, direction="bidirectional")
     plan = inspect(case.model, case.feeds).plan
     assert [launch.kernel for launch in plan.launches] == ["wgmma", "recurrent"]
@@ -82,7 +83,7 @@ def test_other_types(device, dtype):
 
 
 def test_a_layer_too_wide_for_shared_memory(device):
-    weights = (Constant(random(1, 3 * 1500, n, dtype=np.float64, scale=n**-0.5)) for n in (2, 1500))
+    weights = (Fixed(random(1, 3 * 1500, n, dtype=np.float64, scale=n**-0.5)) for n in (2, 1500))
     Single("GRU", random(2, 2, 2, dtype=np.float64), *weights, hidden_size=1500).check(device)
 
 
@@ -95,7 +96,7 @@ def test_many_blocks_and_steps(device, op_type, width):
 
 
 def test_new_lengths_and_batches_need_no_plan(device):
-    weights = (Constant(random(2, 16, n, scale=0.5)) for n in (3, 4))
+    weights = (Fixed(random(2, 16, n, scale=0.5)) for n in (3, 4))
     case = Single("LSTM", random(2, 2, 3), *weights, hidden_size=4, direction="bidirectional", outputs="y h")
     assert case.plans_for(device, [{"x0": random(*sizes, 3)} for sizes in ((2, 2), (3, 4), (9, 3), (1, 1))]) == 0
 
@@ -128,9 +129,9 @@ def test_dynamic_quantize_lstm(device, seed):
         operands, attributes = layer(draw, "LSTM")
     directions, dtype = len(operands[1]), draw.pick(np.int8, np.uint8)
     shape = draw.pick((directions,), (directions, 24))
-    operands[1:3] = [Constant(draw.bytes(dtype, directions, depth, 24)) for depth in (5, 6)]
+    operands[1:3] = [Fixed(draw.bytes(dtype, directions, depth, 24)) for depth in (5, 6)]
     for _ in range(2):
-        operands += [Constant(draw.uniform(0.002, 0.006, *shape)), Constant(draw.bytes(dtype, *shape))]
+        operands += [Fixed(draw.uniform(0.002, 0.006, *shape)), Fixed(draw.bytes(dtype, *shape))]
     Single("DynamicQuantizeLSTM", *operands, domain="com.microsoft", **attributes).check(device)
 
 

@@ -4,7 +4,8 @@ import pytest
 
 import onnxgpu
 from tests.graphs import assert_same, check, check_session, model_of, node, random
-from tests.ops.single_node import Constant, Single, either, seeds
+from tests.ops.lone_node import Fixed
+from tests.ops.single_node import Single, either, seeds
 from tests.reference.support import Draw, f32, i64
 
 TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -121,10 +122,10 @@ def test_nearest_by_whole_factors_launches_nothing_of_its_own(device):
 @pytest.mark.parametrize(
     ("operands", "attributes"),
     [
-        ([Constant(f32([1, 2]))], {}),
-        ([Constant(f32([1, 0.7]))], {"mode": "linear"}),
-        ([None, Constant(i64([2, 50]))], {"nearest_mode": "ceil"}),
-        ([None, Constant(i64([2, 4]))], {"mode": "cubic", "antialias": 1}),
+        ([Fixed(f32([1, 2]))], {}),
+        ([Fixed(f32([1, 0.7]))], {"mode": "linear"}),
+        ([None, Fixed(i64([2, 50]))], {"nearest_mode": "ceil"}),
+        ([None, Fixed(i64([2, 4]))], {"mode": "cubic", "antialias": 1}),
     ],
 )
 def test_new_input_sizes_need_no_plan(device, operands, attributes):
