@@ -2,7 +2,7 @@
 // each thread sums a patch of the result. The generated part supplies load_a(), load_b(), the epilogue and the sizes.
 #pragma once
 
-constexpr int THREADS = 256, SIDE = 16;
+constexpr int THREADS = 256, SIDE = 16, DEPTH = sizeof(Sum) > 4 ? 8 : 16;
 constexpr int TILE_M = SIDE * PATCH_M, TILE_N = SIDE * LANES * PATCH_VECTORS;
 
 // A thread's share of one operand's tile. Neighbouring threads run along the axis that is contiguous in memory.
@@ -29,7 +29,7 @@ template <int WIDTH, bool DEPTH_IS_CONTIGUOUS> struct Share {
   }
 };
 
-KERNEL(THREADS, RESIDENT_BLOCKS) {
+KERNEL(THREADS, 1) {
   const Sizes s(p);
   let_successor_start();
   const Index tiles_m = (s.rows() + TILE_M - 1) / TILE_M, tiles_n = (s.columns() + TILE_N - 1) / TILE_N;
@@ -54,7 +54,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     a.put(a_tiles[turn]), b.put(b_tiles[turn]);
     __syncthreads();
     if (k + DEPTH < s.depth()) fetch(k + DEPTH);  // in flight during the arithmetic
-#pragma unroll 16
+#pragma unroll
     for (int d = 0; d < DEPTH; ++d)
 #pragma unroll
       for (int i = 0; i < PATCH_M; ++i)

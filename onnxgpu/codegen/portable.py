@@ -14,7 +14,6 @@ from onnxgpu.ir.traverse import masked, substitute
 from onnxgpu.plan.data import Launch
 
 THREADS, SIDE = 256, 16
-_STEP_ELEMENTS = 4096  # of both operands; two steps of them fit in static shared memory
 
 
 def operand_elements(problem: Problem, a: Expr, b: Expr, column: Expr, k: Expr) -> tuple[Expr, Expr]:
@@ -41,12 +40,6 @@ def _choose_patch(context: Context, problem: Problem, itemsize: int) -> tuple[in
     return 1 if rows <= SIDE else 2, 2, 1
 
 
-def _choose_depth(tile_m: int, tile_n: int, depth: int, itemsize: int) -> int:
-    """Each step waits once for memory, so a small tile, with little arithmetic to hide that, takes deep steps."""
-    fitting = [x for x in (16, 32, 64) if x * (tile_m + tile_n) <= _STEP_ELEMENTS and (x == 16 or 4 * x <= depth)]
-    return max(fitting) * 4 // max(itemsize, 4)
-
-
 def emit(context: Context, problem: Problem, operands: Sequence[Expr], stores: Sequence[Store]) -> Launch:
     a, b = operands
     sum_type = problem.result.dtype.compute
@@ -54,9 +47,7 @@ def emit(context: Context, problem: Problem, operands: Sequence[Expr], stores: S
     column, k = variable("n", problem.columns), variable("k", problem.depth)
     writer = KernelWriter(context)
     writer.define_sizes(depth=problem.depth)
-    tile_m, tile_n = SIDE * patch_rows, SIDE * lanes * vectors
-    step = _choose_depth(tile_m, tile_n, context.guess(problem.depth), sum_type.itemsize)
-    writer.define_constants(PATCH_M=patch_rows, PATCH_VECTORS=vectors, DEPTH=step, RESIDENT_BLOCKS=1)
+    writer.define_constants(PATCH_M=patch_rows, PATCH_VECTORS=vectors)
     Epilogue(problem, stores, lanes).write(writer, sum_type)
     for name, across, value in zip("ab", "mn", operand_elements(problem, a, b, column, k), strict=True):
         is_contiguous = any(steps_by_one(read.args[1], k) for read in reads_in((value,)))
@@ -64,6 +55,7 @@ def emit(context: Context, problem: Problem, operands: Sequence[Expr], stores: S
         with writer.text.nested(f"DEVICE Sum load_{name}({PARAMETERS}, Index batch, Index {across}, Index k)") as body:
             body.line(f"return {body.value(value)};")
     writer.text.line('#include "portable_product.cuh"')
+    tile_m, tile_n = SIDE * patch_rows, SIDE * lanes * vectors
     blocks = problem.batches * blocks_for(problem.rows, tile_m) * blocks_for(problem.columns, tile_n)
     writer.allow_for(blocks)
     detail = f"{problem.describe(context)}, tile {tile_m}x{tile_n}"
