@@ -102,6 +102,18 @@ def test_masked_rows_are_as_the_model_says(device, cleans_nan, queries):
     assert (y[0, [0, 2]] == 0).all() if cleans_nan else np.isnan(y[0, [0, 2]]).all()
 
 
+@pytest.mark.parametrize("size", [3e5, 3e-6])
+def test_an_operand_that_only_its_scale_brings_into_range_is_scaled_before_it_is_rounded(device, size):
+    feeds = {"raw": random(1, 20, 16, scale=size), "k": random(1, 16, 20, scale=4), "v": random(1, 20, 16)}
+    nodes = [
+        node("Mul", "raw scale", "q"),
+        node("MatMul", "q k", "s"),
+        node("Softmax", "s", "p"),
+        node("MatMul", "p v", "y"),
+    ]
+    check(model_of(nodes, feeds, {"scale": np.float32(0.5 / size)}), feeds, device, 6e-3, precision="fp16")
+
+
 def test_weights_that_are_an_output_are_still_computed(device):
     feeds = heads(1, 2, 16, 16, 16, np.float16) | {"mask": random(16, 16, dtype=np.float16)}
     assert check(masked_attention(feeds, outputs="y p"), feeds, device, 6e-3).launches > 1

@@ -7,6 +7,7 @@ the score. Reshapes and transposes need no rules, since they are only indices he
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -15,10 +16,10 @@ from onnxgpu.codegen.attention import LARGEST_HEAD, PRODUCTS, Attention, score_v
 from onnxgpu.codegen.group import steps_by_one
 from onnxgpu.ir import scalar, views
 from onnxgpu.ir.build import generate, stored
-from onnxgpu.ir.dtypes import FLOAT32
+from onnxgpu.ir.dtypes import FLOAT16, FLOAT32, DType
 from onnxgpu.ir.expr import ONE, TRUE, Expr, held
 from onnxgpu.ir.sizes import flatten, same
-from onnxgpu.ir.tensor import Index, Layout, Map, MatMul, Primitive, Reduce, Tensor
+from onnxgpu.ir.tensor import Conv, Index, Layout, Map, MatMul, Primitive, Reduce, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.cone import Cone
@@ -145,7 +146,20 @@ def _along_keys(load: Expr, args: tuple[Expr, ...], key: Expr) -> Expr:
     return stored(load.attr, Layout(axis)).load(args[1:], args[0])
 
 
-def _without_scale(cone: Cone, operand: Tensor) -> tuple[Tensor, float]:
+def _is_in_range(cone: Cone, x: Expr, element: DType) -> bool:
+    """Whether a value may be stored in this type. With fp16 precision, only what follows from a product is meant to."""
+    if element is not FLOAT16 or x.dtype is FLOAT16:
+        return True
+    sources = [load.attr for load in loads_in((x,))]
+    for tensor in itertools.islice(sources, MOST_TENSORS):  # the list grows meanwhile
+        primitive = None if cone.is_given(tensor) or not tensor.dtype.is_float else cone.definition(tensor)
+        if isinstance(primitive, MatMul | Conv):
+            return True
+        sources += primitive.inputs if isinstance(primitive, Map) else ()
+    return False
+
+
+def _without_scale(cone: Cone, operand: Tensor, element: DType) -> tuple[Tensor, float]:
     """An operand that is a constant times a view, as that view and the constant."""
 
     def definition_of(x: Expr) -> Expr:
@@ -155,7 +169,8 @@ def _without_scale(cone: Cone, operand: Tensor) -> tuple[Tensor, float]:
     value = definition_of(operand[operand.variables])
     if value.op in ("mul", "div"):
         inner, factor = value.args if value.op == "div" or value.args[1].is_const else value.args[::-1]
-        if factor.is_const and 1e-6 < abs(factor.attr) < 1e6 and len(loads_in((inner,))) > 0:
+        is_scaled = factor.is_const and 1e-6 < abs(factor.attr) < 1e6 and len(loads_in((inner,))) > 0
+        if is_scaled and _is_in_range(cone, inner, element):
             return generate(operand.shape, lambda *_: inner), factor.attr if value.op == "mul" else 1 / factor.attr
     return operand, 1.0
 
@@ -177,7 +192,7 @@ def _fused(
     _require(
         all(isinstance(x, int) and x <= LARGEST_HEAD for x in heads), f"its head size is free or over {LARGEST_HEAD}"
     )
-    (q, q_factor), (k, k_factor) = (_without_scale(cone, x) for x in (first.a, first.b))
+    (q, q_factor), (k, k_factor) = (_without_scale(cone, x, element) for x in (first.a, first.b))
     scaled = {x for x, bare in ((first.a, q), (first.b, k)) if bare is not x}
     scaled |= {load.attr for x in scaled for load in loads_in((x[x.variables],))}
     q, k = (views.reshape(x, (*result.shape[:-2], *x.shape[-2:])) for x in (q, k))

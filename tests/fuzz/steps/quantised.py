@@ -79,6 +79,6 @@ def packed_weights(b):
     require(isinstance(depth, int))
     blocks = -(-depth // block)
     codes = _bytes(b, [columns, blocks, block // 2], np.uint8, is_weight=True)
-    scales = b.fresh([columns, blocks], scale=depth**-0.5 / 4, is_weight=True)
+    scales = b.fresh([columns, blocks], b.dtype(x), scale=depth**-0.5 / 4, is_weight=True)
     b.add("MatMulNBits", x, codes, scales, domain="com.microsoft", K=depth, N=columns, bits=4, block_size=block)
     epilogue(b)
