@@ -129,7 +129,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     for (int r = 0; r < 2; ++r)
 #pragma unroll
       for (int i = 0; i < OWN_KEYS; i += SCORE_LANES) fetched[r][i / SCORE_LANES] = fetch_scores(p, s, batch, live_row(r), key_vector(i));
-    wait_for_sums();
+    wgmma_wait<0>();
     pin_registers(scores), pin_registers(outputs);
 
 #pragma unroll
@@ -152,7 +152,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) {
     multiply_values(outputs, scores, stages + stage * STAGE_BYTES + KEY_BYTES);
     if (!OVERLAPS) wgmma_wait<0>();
   }
-  wait_for_sums();
+  wgmma_wait<0>();
   pin_registers(outputs);
 #pragma unroll
   for (int r = 0; r < 2; ++r) finish_row(p, s, batch, row(r), outputs, r, rows[r]);

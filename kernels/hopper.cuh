@@ -134,12 +134,6 @@ DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Before sums are read. The branch is never taken: it keeps ptxas from scheduling a read above the wait, as it has done.
-DEVICE void wait_for_sums() {
-  wgmma_wait<0>();
-  asm volatile("{.reg .pred p; .reg .u32 y; mov.u32 y, %nctaid.y; setp.eq.u32 p, y, 2; @p trap;}" ::: "memory");
-}
-
 // The compiler does not know that a wait is what defines the sums: this keeps their uses on the right side of it.
 template <int COUNT> DEVICE void pin_registers(float (&sums)[COUNT]) {
 #pragma unroll

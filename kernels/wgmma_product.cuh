@@ -119,7 +119,7 @@ DEVICE void multiply(Sums& sums, const Pipeline& pipe, int group, int round) {
     previous = at.stage;
   }
   if (TAKE_TURNS && threadIdx.x % 32 == 0) arrive(pipe.turn(group ^ 1));
-  wait_for_sums();
+  wgmma_wait<0>();
   release(previous);
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab) pin_registers(sums[slab]);
