@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from onnxgpu import release
 from onnxgpu.bundle import BundleWarning
 from onnxgpu.cli.interrupts import INTERRUPTED, prompt_interrupts
 from onnxgpu.errors import Error, OutOfMemoryError
@@ -71,6 +72,12 @@ class _Commands(click.Group):
         ctx.exit(code)
 
 
+def _show_version(context: click.Context, parameter: click.Parameter, is_asked: bool) -> None:
+    if is_asked and not context.resilient_parsing:
+        click.echo(f"onnxgpu {release.version()}")
+        context.exit()
+
+
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -89,6 +96,13 @@ Exit codes:
   1 validation found a mismatch    4 device, compiler or memory trouble
   2 bad usage, model or input      5 the reference could not run""",
 )
-@click.version_option(package_name="onnxgpu", message="%(package)s %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
 def main() -> None:
     """Runs ONNX models on NVIDIA GPUs."""

@@ -8,6 +8,15 @@ from pathlib import Path
 _SOURCES = (".py", ".cuh", ".h")
 
 
+def version() -> str:
+    import importlib.metadata  # which is slow to import, and which running a model does without
+
+    try:
+        return importlib.metadata.version("onnxgpu")
+    except importlib.metadata.PackageNotFoundError:  # a checkout that is run in place
+        return "unknown"
+
+
 @functools.cache
 def identity() -> str:
     return identity_of(Path(__file__).parent)

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -149,6 +150,16 @@ def test_help_has_examples_and_fits(command):
     text = CliRunner().invoke(main, [command, "--help"], terminal_width=80).stdout
     assert f"  onnxgpu {command}" in text
     assert max(map(len, text.splitlines())) <= 80
+
+
+def test_the_version_is_the_installed_one_or_else_unknown(monkeypatch):
+    def absent(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    for find, shown in (({"onnxgpu": "1.2.3"}.get, "1.2.3"), (absent, "unknown")):
+        monkeypatch.setattr(importlib.metadata, "version", find)
+        result = CliRunner().invoke(main, ["--version"])
+        assert (result.exit_code, result.stdout) == (0, f"onnxgpu {shown}\n")
 
 
 def test_python_m_onnxgpu_lists_the_commands():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.metadata
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -71,7 +70,7 @@ def save(
     samples += [x for x in old.samples if x not in samples and runtime.device.target in targets]
     manifest = Manifest(
         FORMAT,
-        _version(),
+        release.version(),
         release.identity(),
         dataclasses.replace(options, dynamic=tuple(dict.fromkeys((*options.dynamic, *wishes.cover)))),
         old.operators | fingerprints(graph),
@@ -143,10 +142,3 @@ def _described(example: Example, read_inputs: set[str]) -> Sample:
     tensors = {name: feed for name, feed in example.feeds.items() if feed.dtype is not None}
     values = {name: feed.elements for name, feed in tensors.items() if name in read_inputs and feed.elements}
     return Sample({name: feed.shape for name, feed in tensors.items()}, values)
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("onnxgpu")
-    except importlib.metadata.PackageNotFoundError:
-        return ""
