@@ -125,3 +125,26 @@ def test_an_optional_may_be_given_empty_or_left_out(device):
 def test_misuse_is_named(nodes, message, device):
     with pytest.raises(onnxgpu.Error, match=f"{nodes[-1].op_type}.*{message}"):
         Checked(model(nodes, "x"), device).run(None, {"x": random(2)})
+
+
+def test_sequences_that_follow_from_one_leave_each_other_as_they_are(device):
+    steps = [
+        ("SequenceConstruct", "a b", "ab"),
+        ("SequenceInsert", "ab c", "abc"),
+        ("SequenceInsert", "ab a", "aba"),
+        ("SequenceErase", "abc", "ab_"),
+        ("SequenceInsert", "ab_ b", "abb"),
+        ("SequenceErase", "abc zero", "bc"),
+        ("SequenceInsert", "bc a", "bca"),
+        ("SequenceInsert", "abc b", "abcb"),
+        ("SequenceInsert", "bca c one", "bcca"),
+        ("SequenceErase", "bca one", "ba"),
+        ("SequenceInsert", "bc c zero", "cbc"),
+    ]
+    names = [name for *_, name in steps]
+    nodes = [*(node(*step) for step in steps), node("SequenceAt", "bc last", "y")]
+    proto = model(nodes, "a b c", " ".join([*names, "y"]), zero=i64(0), one=i64(1), last=i64(-1))
+    with onnxgpu.Session(proto, device=device) as session:
+        *sequences, last = session.run(None, {letter: i64([ord(letter)]) for letter in "abc"})
+    assert ["".join(chr(x.item()) for x in items) for items in sequences] == [name.rstrip("_") for name in names]
+    assert chr(last.item()) == "c"

@@ -20,6 +20,7 @@ _INDEX_FORMS = {
     "is_zero": "{0} == 0",
 }
 _BOOL_FORMS = {"not": "not {0}", "and": "{0} and {1}", "or": "{0} or {1}"}
+_MOST_ADDED = 100  # Python compiles a + b + ... by recursion
 
 
 class _Source:
@@ -46,7 +47,8 @@ class _Source:
             case "symbol":
                 return f"values[{self._datum(x.attr)}]"
             case "sum":
-                return " + ".join([*(f"{c} * {arg}" for c, arg in zip(x.attr[0], args, strict=True)), str(x.attr[1])])
+                terms = [*(f"{c} * {arg}" for c, arg in zip(x.attr[0], args, strict=True)), str(x.attr[1])]
+                return " + ".join(terms) if len(terms) <= _MOST_ADDED else f"sum(({', '.join(terms)}))"
             case "product" | "extent":
                 return " * ".join(args)
             case "where":

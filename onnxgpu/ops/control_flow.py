@@ -14,7 +14,7 @@ from onnxgpu.ir.dtypes import BOOL, INT64
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Constant, Tensor
 from onnxgpu.loader import Graph, ValueInfo
-from onnxgpu.ops.context import Held, Strings, Value, axis_of, integers, moved, tensor_of, tracer, truth
+from onnxgpu.ops.context import Held, Items, Strings, Value, axis_of, integers, moved, tensor_of, tracer, truth
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.sequences import joined
 from onnxgpu.plan.data import Body
@@ -219,8 +219,8 @@ def sequence_map(*inputs: Value, body: Graph) -> tuple[Value, ...]:
     _check_arity(body, len(inputs), 1)
     if isinstance(inputs[0], Tensor | Strings):
         raise ModelError("its first input must be a sequence")
-    lengths = {len(x) for x in inputs if isinstance(x, list)}
+    lengths = {len(x) for x in inputs if isinstance(x, Items)}
     if any(isinstance(x, Held) for x in inputs) or len(lengths) != 1 or not _unrolls(body, count := lengths.pop()):
         return _repeat(body, inputs, inputs, len(body.outputs))
-    steps = [tracer().subgraph(body, [x[i] if isinstance(x, list) else x for x in inputs]) for i in range(count)]
-    return tuple(list(column) for column in zip(*steps, strict=True))
+    steps = [tracer().subgraph(body, [x[i] if isinstance(x, Items) else x for x in inputs]) for i in range(count)]
+    return tuple(map(Items, zip(*steps, strict=True)))

@@ -1,4 +1,4 @@
-"""Sequences and optionals. A sequence made in the graph is a list while planning, and costs nothing.
+"""Sequences and optionals. A sequence made in the graph is `Items` while planning, and costs nothing.
 
 One that comes from outside, or out of a loop, is `Held`: its operators are calls, so no plan depends on its length.
 """
@@ -14,7 +14,7 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim, ceil_div, flatten, product
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import ValueInfo
-from onnxgpu.ops.context import Held, Strings, Value, axis_of, integers, moved, sizes, tensor_of, tracer
+from onnxgpu.ops.context import Held, Items, Strings, Value, axis_of, integers, moved, sizes, tensor_of, tracer
 from onnxgpu.ops.registry import op
 
 MOST_SPLIT_PARTS = 16  # that are planned one by one
@@ -26,22 +26,22 @@ def position_in(length: int, position: int, *, may_append: bool = False) -> int:
     return position + length if position < 0 else position
 
 
-def _position(items: Sequence[Value], position: Value, *, may_append: bool = False) -> int:
+def _position(items: Items, position: Value, *, may_append: bool = False) -> int:
     if tensor_of(position).size != 1:
         raise ModelError("its position must have one element")
     return position_in(len(items), integers(tensor_of(position))[0], may_append=may_append)
 
 
-def _items(sequence: Value) -> list[Value]:
-    if not isinstance(sequence, list):
+def _items(sequence: Value) -> Items:
+    if not isinstance(sequence, Items):
         raise ModelError(f"it takes a sequence where it is given {'no value' if sequence is None else 'a tensor'}")
     return sequence
 
 
-def _of_one_type(items: Sequence[Value]) -> list[Value]:
+def _of_one_type(items: Sequence[Value]) -> Sequence[Value]:
     if len({(type(x), tensor_of(x).dtype) for x in items}) > 1:
         raise ModelError("the tensors of a sequence must have one type")
-    return list(items)
+    return items
 
 
 def _call(*operands: Value) -> Value:
@@ -50,12 +50,12 @@ def _call(*operands: Value) -> Value:
 
 @op("SequenceEmpty", any_value=True)
 def sequence_empty(*, dtype: int = 1) -> Value:
-    return []
+    return Items()
 
 
 @op("SequenceConstruct", any_value=True)
 def sequence_construct(*items: Value) -> Value:
-    return _of_one_type(items)
+    return Items(_of_one_type(items))
 
 
 @op("SequenceLength", any_value=True)
@@ -76,7 +76,8 @@ def sequence_insert(sequence: Value, item: Value, position: Value = None) -> Val
         return _call(sequence, moved(item, lambda x: x), position)
     items = _items(sequence)
     at = len(items) if position is None else _position(items, position, may_append=True)
-    return _of_one_type([*items[:at], item, *items[at:]])
+    _of_one_type([items[0], item] if items else [item])
+    return items.inserted(at, item)
 
 
 @op("SequenceErase", any_value=True)
@@ -85,7 +86,7 @@ def sequence_erase(sequence: Value, position: Value = None) -> Value:
         return _call(sequence, position)
     items = _items(sequence)
     at = position_in(len(items), -1) if position is None else _position(items, position)
-    return [*items[:at], *items[at + 1 :]]
+    return items.erased(at)
 
 
 def split_lengths(size: Dim, split: Sequence[Dim] | Dim) -> Sequence[Dim]:
@@ -122,7 +123,7 @@ def split_to_sequence(x: Value, split: Value = None, *, axis: int = 0, keepdims:
         return moved(x, cut)
 
     lengths = split_lengths(size, 1 if operand is None else sizes(operand) if operand.rank else sizes(operand)[0])
-    return [part(sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+    return Items(part(sum(lengths[:i]), length) for i, length in enumerate(lengths))
 
 
 def joined_shape(shapes: Sequence[Sequence[Dim]], axis: int, is_new_axis: bool) -> tuple[int, list[tuple[Dim, ...]]]:
@@ -147,7 +148,7 @@ def joined(items: Sequence[Value], axis: int, is_new_axis: bool) -> Value:
 @op("ConcatFromSequence", any_value=True)
 def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
     if not isinstance(sequence, Held):
-        return joined(_items(sequence), axis, bool(new_axis))
+        return joined(list(_items(sequence)), axis, bool(new_axis))
     # The call lays the parts end to end. For each position along the axis it tells where that starts, and how far apart
     # its rows are. The last result is empty, and only shows the other sizes.
     flat, places, example = tracer().call([sequence], 3)

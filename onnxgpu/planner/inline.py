@@ -15,6 +15,7 @@ from onnxgpu.planner.cone import Cone
 
 MOST_DEPTH = 80  # of one stage's expression, which is walked recursively
 MOST_LOADS = 64  # in one stage, which bounds a kernel's arguments
+MOST_NESTED_MASKS = 8  # each repeats those around it, so a chain of Concats costs the cube of its length
 MOST_FOLDED_ELEMENTS = 1 << 24  # a larger constant that reads nothing is cheaper to recompute
 
 
@@ -43,6 +44,7 @@ class _Use:
     count: int
     depth: int
     is_operand: bool = False
+    masks: int = 0  # the masked loads on the way there
 
 
 _Uses = dict[tuple[Stage, Index], _Use]
@@ -89,8 +91,9 @@ class _Inliner:
                         key = (stage, place.all(load.args[1:]))
                         known = self.uses[load.attr].get(key, use)
                         deepest = max(use.depth + max(1, depth - load.depth), known.depth)
+                        masks = max(use.masks + (load.args[0] is not TRUE), known.masks)
                         self.uses[load.attr][key] = _Use(
-                            count, deepest, known.is_operand or use.is_operand or load in operands
+                            count, deepest, known.is_operand or use.is_operand or load in operands, masks
                         )
 
     def _evaluations(self, primitive: Primitive) -> int:
@@ -117,6 +120,8 @@ class _Inliner:
         if len(uses) > 1:
             return False
         (((stage, _), use),) = uses.items()
+        if use.masks >= MOST_NESTED_MASKS and any(load.args[0] is not TRUE for load in definition.loads):
+            return False
         # Padding the last chunk of a split reduction adds a few evaluations, which repeat nothing.
         is_repeated = 2 * use.count > 3 * current(tensor.size) and not tensor.is_constant
         return not is_repeated and stage.load_count + len(definition.loads) <= MOST_LOADS

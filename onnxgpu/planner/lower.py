@@ -20,7 +20,7 @@ from onnxgpu.ir.sizes import Assumptions, Dim, current
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.ir.traverse import walk
 from onnxgpu.loader import Graph, Node, limits
-from onnxgpu.ops.context import Strings, Value, tensors_in, tracing
+from onnxgpu.ops.context import Items, Strings, Value, tensors_in, tracing
 from onnxgpu.plan.data import Body
 from onnxgpu.plan.strings import StringTable
 from onnxgpu.planner.repeats import Repeats
@@ -123,7 +123,7 @@ class Lowering:
                 values = [self.value(name) for name in outputs]
         finally:
             self._frames.pop()
-        self.adopt(tensors_in(values))
+        self.adopt(_fresh_tensors(values))
         return values
 
     def subgraph(self, graph: Graph, inputs: Sequence[Value], *, is_function_body: bool = False) -> list[Value]:
@@ -151,19 +151,20 @@ class Lowering:
     def _lower_node(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         key = self._repeats.key(node, inputs) if self._fuses else None
         if (earlier := self._repeats.reusable(key)) is not None:
-            if _are_known(earlier):
+            if _are_known(tensors_in(earlier)):
                 self.notes[node.name] = "folded"
             return earlier
         cuts, draws = self._cuts, self._total_draws
         self._nodes.append((node, inputs))
         try:
             results = ops.apply(node, inputs)
-            for x in tensors_in(results):
-                if x.serial is None:
-                    self._check_result(x)
             if not self._fuses and self._origin is None:
                 results = [_apart(x) for x in results]
-            made = self.adopt(tensors_in(results))
+            tensors = _fresh_tensors(results)
+            for x in tensors:
+                if x.serial is None:
+                    self._check_result(x)
+            made = self.adopt(tensors)
         except Error as error:
             if self._origin is None:
                 error.blame(node.name, str(node))
@@ -174,7 +175,7 @@ class Lowering:
             self._repeats.record(key, results, self._cuts > cuts)
         if node in self._calls:
             self.notes[node.name] = self._calls.pop(node)
-        elif _are_known(results):
+        elif _are_known(tensors):
             self.notes[node.name] = "folded"
         elif all(isinstance(x.primitive, Map) and x.primitive.is_free for x in made):
             self.notes[node.name] = "view"
@@ -271,8 +272,13 @@ class Lowering:
             yield from tensors_in(frame.values.values())
 
 
-def _are_known(values: Sequence[Value]) -> bool:
-    return all(x.is_constant or x.elements is not None for x in tensors_in(values))
+def _fresh_tensors(values: Iterable[Value]) -> list[Tensor]:
+    """Of a sequence, only those that lowering has not met in it, or each operator on it would cost its length."""
+    return [x for value in values for x in tensors_in(value.take_fresh() if isinstance(value, Items) else (value,))]
+
+
+def _are_known(tensors: Iterable[Tensor]) -> bool:
+    return all(x.is_constant or x.elements is not None for x in tensors)
 
 
 def _is_small_integer(x: Tensor) -> bool:

@@ -14,7 +14,7 @@ from onnxgpu.ir.expr import Expr, Number, symbol
 from onnxgpu.ir.sizes import Assumptions, Dim, current
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.loader import Node
-from onnxgpu.ops.context import Held, Strings, Value, tensor_of
+from onnxgpu.ops.context import Held, Items, Strings, Value, tensor_of
 from onnxgpu.plan.data import Body, BufferKind, Call, Form, Result, Segment
 from onnxgpu.planner.cone import Cone
 from onnxgpu.planner.emit import Destination, Emitted, emit_segment
@@ -49,6 +49,7 @@ class Trace:
         self.lowering = Lowering(self.assumptions, self, planner.strings, planner.options.allows("fusion"))
         self.in_memory: dict[Tensor, Storage] = {}
         self.unchecked: list[Expr] = []  # what retracing has assumed, for the next new segment to guard
+        self._checked: set[Expr] = set()  # by the segments that have been retraced
         self.depth = 0
         self._first_new: tuple[list[Segment], Segment] | None = None  # with its siblings
 
@@ -151,8 +152,8 @@ class Trace:
         if self.depth < len(self.path):
             segment = self.path[self.depth]
             # At other values lowering may assume more than it did then, such as that two sizes are equal.
-            checked = {guard for earlier in self.path[: self.depth + 1] for guard in earlier.guards}
-            self.unchecked += [guard for guard in self.assumptions.take_guards() if guard not in checked]
+            self._checked.update(segment.guards)
+            self.unchecked += [guard for guard in self.assumptions.take_guards() if guard not in self._checked]
             self.lowering.notes.clear()
         else:
             wanted = [tensor_of(x) for x in written.values()]
@@ -235,15 +236,17 @@ def _form(name: str, value: Value, written: _Written, is_operand: bool) -> Form:
     """Where the host will find a value. Tensors that the segment has to write for that are added to `written`."""
     if value is None or isinstance(value, Held):
         return None if value is None else value.name
-    if isinstance(value, list):
+    if isinstance(value, Items):
         return tuple(_form(f"{name}[{i}]", item, written, is_operand) for i, item in enumerate(value))
     source = tensor_of(value).primitive
     if isinstance(source, Input) and (is_operand or isinstance(value, Strings)):
         return source.name
     if isinstance(source, Constant) and is_operand and isinstance(value, Tensor):
         return source.array
-    written.setdefault(name, value)
-    return list(written).index(name)
+    if name in written:  # a body may give one value as two outputs
+        return list(written).index(name)
+    written[name] = value
+    return len(written) - 1
 
 
 class _NeedsARunError(Exception):

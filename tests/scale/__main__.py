@@ -8,9 +8,11 @@ from pathlib import Path
 from tests.scale import measure
 from tests.scale.chains import CHAINS
 from tests.scale.excesses import EXCESSES
+from tests.scale.structures import LINEAR, SUPERLINEAR
 
 MOST_REFUSAL_SECONDS = 5
 SHORT_CHAIN, LONG_CHAIN, MOST_GROWTH = 5_000, 50_000, 15
+FEW, MANY, MOST_STRUCTURE_GROWTH = 200, 800, 6.5
 LARGE_MODEL_BYTES, MOST_LOADING_SHARE = 5 * 10**9, 1.3
 
 
@@ -32,6 +34,13 @@ def chains(folder, device):
         )
 
 
+def structures(folder, device):
+    for build in (*LINEAR, *SUPERLINEAR):
+        few, many = measure.structure_seconds(build, FEW, MANY)
+        bound = MOST_STRUCTURE_GROWTH if build in LINEAR else MOST_STRUCTURE_GROWTH * MANY / FEW
+        yield many < bound * few, f"{build.__name__}: {few:.2f} to {many:.2f} s ({many / few:.1f} times)"
+
+
 def loading(folder, device):
     size, peak = measure.loading_peak(LARGE_MODEL_BYTES, folder, device)
     yield (
@@ -41,7 +50,7 @@ def loading(folder, device):
 
 
 def main():
-    parts = {part.__name__: part for part in (refusals, chains, loading)}
+    parts = {part.__name__: part for part in (refusals, chains, structures, loading)}
     parser = argparse.ArgumentParser(prog="python -m tests.scale", description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--device", default="host", help="with cuda, the large model is also run")

@@ -15,6 +15,7 @@ from onnx import TensorProto
 import onnxgpu
 from onnxgpu import inspection
 from tests.graphs import model_of, node
+from tests.scale import structures
 from tests.scale.chains import X, chain
 from tests.scale.excesses import EXCESSES, command_line
 
@@ -83,6 +84,21 @@ def _plan_chain(folder):
     seconds, nbytes = time.process_time(), _peak_bytes()
     assert inspection.inspect(Path(folder, "long.onnx"), {"x": X}).plan.launches
     return time.process_time() - seconds, _peak_bytes() - nbytes
+
+
+def structure_seconds(build, *counts):
+    """To load and plan it at each count."""
+    return _cost(_plan_structure, build.__name__, *counts)
+
+
+def _plan_structure(name, *counts):
+    os.environ["ONNXGPU_CACHE_PLANS"] = "0"
+    seconds = []
+    for count in 2, *map(int, counts):  # the first pays for what is done only once
+        structure, start = getattr(structures, name)(count), time.process_time()
+        structure.plan()
+        seconds.append(time.process_time() - start)
+    return seconds[1:]
 
 
 def loading_peak(nbytes, folder, device="host"):

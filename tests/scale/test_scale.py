@@ -6,6 +6,7 @@ import os
 import pstats
 import resource
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,11 +18,14 @@ import onnxgpu
 from onnxgpu import host_memory, inspection, loader
 from onnxgpu.cli.main import main
 from onnxgpu.inspection.confinement import confined
+from onnxgpu.ir import algebra, compiled
+from onnxgpu.ir.expr import symbol
 from onnxgpu.loader import expansion, limits
 from onnxgpu.loader.graph import all_nodes
+from onnxgpu.planner.inline import MOST_NESTED_MASKS
 from tests.conformance.workers import run_all
-from tests.graphs import model_of, node
-from tests.scale import excesses, measure
+from tests.graphs import check, model_of, node
+from tests.scale import excesses, measure, structures
 from tests.scale.chains import CHAINS, X, chain
 
 
@@ -84,6 +88,27 @@ def test_planning_makes_calls_in_proportion_to_the_nodes(kind):
     assert calls(240) < 4.6 * calls(60)
 
 
+@pytest.mark.parametrize("build", structures.SMALL)
+def test_no_function_is_called_much_more_than_in_proportion_to_a_structure(build):
+    """Function by function, since at this size the sum would hide a quadratic term."""
+
+    def calls(count):
+        structure = build(count)
+        with cProfile.Profile() as profile:
+            structure.plan()
+        return Counter({function: entry[1] for function, entry in pstats.Stats(profile).stats.items()})
+
+    calls(2)
+    few, many = calls(17), calls(51)
+    assert {function: (few[function], n) for function, n in many.items() if n > 5 * few[function] + 400} == {}
+
+
+def test_a_size_may_be_the_sum_of_thousands():
+    sizes = {f"rows{n}": n for n in range(4000)}
+    total = algebra.linear((symbol(name), 2) for name in sizes) + 5
+    assert compiled.values_of((total,))(sizes) == (2 * sum(sizes.values()) + 5,)
+
+
 def test_loading_copies_no_weight(tmp_path):
     size, peak = measure.loading_peak(300_000_000, tmp_path)
     assert size < peak < size + 250_000_000  # Python and its libraries take about half of that
@@ -105,3 +130,9 @@ def test_usable_memory_is_the_least_of_all_limits(tmp_path, monkeypatch):
     assert host_memory.usable_bytes() == 5000
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (4000, 4000))
     assert host_memory.usable_bytes() == 4000
+
+
+@pytest.mark.parametrize("build", [structures.appending_concats, structures.prepending_concats])
+def test_a_chain_of_concats_that_takes_several_kernels_is_right(build, device):
+    proto, feeds, _ = build(MOST_NESTED_MASKS + 3)
+    assert check(proto, feeds, device).launches == 2
