@@ -14,7 +14,7 @@ from onnxgpu.ir.expr import Expr, Number, symbol
 from onnxgpu.ir.sizes import Assumptions, Dim, current
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.loader import Node
-from onnxgpu.ops.context import Held, Items, Strings, Value, tensor_of
+from onnxgpu.ops.context import Held, Items, Strings, Value, tensor_of, tensors_in
 from onnxgpu.plan.data import Body, BufferKind, Call, Form, Result, Segment
 from onnxgpu.planner.cone import Cone
 from onnxgpu.planner.emit import Destination, Emitted, emit_segment
@@ -136,10 +136,19 @@ class Trace:
         if body is not None and node.op_type == "Loop":  # its count is known only now, as that of NonZero is
             carried = len(operands) - 2 - len(body.captured)
             self.planner.declare_free(size_name(name, 0) for name in call.results[carried:])
+        if body is not None:
+            self.planner.declare_free(self._axes_like_free_ones(call.results, operands))
         self._enter_segment()
         for name in call.results:  # first, since the symbols that other guards ask for exist only if these hold
             self.assumptions.fixed(kind_name(name))
         return tuple(self._inputs(call.results).values())
+
+    def _axes_like_free_ones(self, results: Sequence[str], operands: Sequence[Value]) -> list[str]:
+        """A loop's results mostly have their operands' batch size or length, and are then as free as those."""
+        free = {current(size) for x in tensors_in(operands) for size in x.shape if not isinstance(size, int)}
+        fixed = {x.shape for x in tensors_in(operands) if x.is_static}
+        shapes = {name: shape for name in results if (shape := self.arrived[name].shape) not in fixed}
+        return [size_name(name, axis) for name in shapes for axis, size in enumerate(shapes[name]) if size in free]
 
     def end_segment(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> None:
         self._cut({f"result {self.depth} {i}": x for i, x in enumerate(wanted)}, live, "outputs", reason=reason)
