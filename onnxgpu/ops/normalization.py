@@ -138,22 +138,28 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: f
     return views.narrow(scale_and_shift(standard, per_channel(scale, x), per_channel(bias, x)), x.dtype)
 
 
-@typed_op("GroupNormalization")
-def group_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+def normalize_groups(
+    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float, stash_type: int = 1, by_group: bool = False
 ) -> Tensor:
-    """Before opset 21, the scale and the bias have a value for each group instead of each channel."""
     _require_channels(x)
     if num_groups < 1 or x.shape[1] % num_groups != 0:
         raise ModelError(f"{x.shape[1]} channels cannot be split into {num_groups} groups")
     groups = (num_groups, x.shape[1] // num_groups)
-    parameter_shape = groups if opset() >= 21 else groups[:1]
+    parameter_shape = groups[:1] if by_group else groups
     require_shape(scale, "the scale", product(parameter_shape))
     require_shape(bias, "the bias", product(parameter_shape))
     grouped = views.reshape(_stashed(x, stash_type)[0], (x.shape[0], *groups, *x.shape[2:]))
     scale, bias = (per_channel(views.reshape(v, parameter_shape), grouped) for v in (scale, bias))
     standard = standardize(grouped, range(2, grouped.rank), epsilon)[0]
     return views.reshape(views.narrow(scale_and_shift(standard, scale, bias), x.dtype), x.shape)
+
+
+@typed_op("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, the scale and the bias have a value for each group instead of each channel."""
+    return normalize_groups(x, scale, bias, num_groups, epsilon, stash_type, by_group=opset() < 21)
 
 
 @typed_op("BatchNormalization")

@@ -8,13 +8,14 @@ from onnxgpu.loader import Graph, Node
 PRODUCTS = frozenset({
     "AffineGrid", "Attention", "CausalConvWithState", "Conv", "ConvTranspose", "DeformConv", "Einsum", "FlexAttention",
     "FusedConv", "FusedGemm", "FusedMatMul", "GRU", "Gemm", "GroupQueryAttention", "LSTM", "LinearAttention", "MatMul",
-    "MatMulNBits", "MultiHeadAttention", "RNN", "STFT",
+    "MatMulBnb4", "MatMulNBits", "MultiHeadAttention", "NhwcConv", "QAttention", "RNN", "STFT",
 })  # fmt: skip
 # Their terms can cancel, so their error follows the size of the operands and not of the result.
 SUMS = frozenset({
     "AveragePool", "BatchNormalization", "Col2Im", "CumSum", "DFT", "Det", "GlobalAveragePool", "GridSample",
-    "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "Mean",
-    "MeanVarianceNormalization", "ReduceLogSum", "ReduceMean", "ReduceSum", "SkipLayerNormalization", "Softmax", "Sum",
+    "GroupNorm", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "Mean",
+    "MeanVarianceNormalization", "ReduceLogSum", "ReduceMean", "ReduceSum", "SkipGroupNorm",
+    "SkipLayerNormalization", "Softmax", "Sum",
 })  # fmt: skip
 # Each result is one of their operands' elements, or follows from those without rounding.
 EXACT = frozenset({

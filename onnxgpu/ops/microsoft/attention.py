@@ -186,18 +186,43 @@ def attention(
     past_sequence_length = past_sequence_length if past_present_share_buffer else None
     require_rank(x, "its input", 3)
     require_shape(weights, "the weights", x.shape[2], None)
-    widths = list(qkv_hidden_sizes) or [int(weights.shape[1]) // 3] * 3
-    if len(widths) != 3 or min(widths) < 0 or sum(widths) != weights.shape[1]:
-        raise ModelError(f"weights of shape {list(weights.shape)} do not hold projections of the widths {widths}")
-    projected = plus_bias(products.matmul(x, weights), bias)
+    return attention_of_projections(
+        *(plus_bias(products.matmul(x, weights), bias), mask, past, attention_bias, past_sequence_length),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+        widths=qkv_hidden_sizes,
+        rotary_width=rotary_embedding_dim if do_rotary else None,
+    )
+
+
+def attention_of_projections(
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+    past_sequence_length: Tensor | None,
+    *,
+    num_heads: int,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+    widths: Sequence[int] = (),
+    rotary_width: int | None = None,
+) -> tuple[Tensor, ...]:
+    """The query, the key and the value lie side by side in each row."""
+    widths = list(widths) or [int(projected.shape[2]) // 3] * 3
+    if len(widths) != 3 or min(widths) < 0 or sum(widths) != projected.shape[2]:
+        raise ModelError(f"weights of {projected.shape[2]} columns do not hold projections of the widths {widths}")
     q, k, v = (views.slice_axis(projected, 2, sum(widths[:part]), widths[part]) for part in range(3))
     past_key = past_value = None
     if past is not None:
         require_shape(past, "the past", 2, *[None] * 4)
         past_key, past_value = (views.reshape(views.slice_axis(past, 0, part, 1), past.shape[1:]) for part in range(2))
-    if do_rotary:
-        start = _past_length(past_key, past_sequence_length, x.shape[1])
-        q, k = (_with_rotation(part, num_heads, start, rotary_embedding_dim) for part in (q, k))
+    if rotary_width is not None:
+        start = _past_length(past_key, past_sequence_length, projected.shape[1])
+        q, k = (_with_rotation(part, num_heads, start, rotary_width) for part in (q, k))
     y, k, v, _ = multi_head_attention(
         *(q, k, v, None, mask, attention_bias, past_key, past_value, past_sequence_length),
         num_heads=num_heads,

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import products, views
-from onnxgpu.ir.build import full, generate, reduce, stored
-from onnxgpu.ir.dtypes import FLOAT32, INT8, UINT8
+from onnxgpu.ir.build import constant, full, generate, reduce, stored
+from onnxgpu.ir.dtypes import FLOAT32, INDEX, INT8, INT32, UINT8
 from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.scalar import where
 from onnxgpu.ir.sizes import ceil_div, product
 from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ir.traverse import masked
@@ -24,6 +27,15 @@ from onnxgpu.ops.quantization.products import MatrixProduct
 from onnxgpu.ops.signatures import FLOAT, FLOATS, TypeVariable, require_choice, require_shape
 
 FEW_ROWS = 8  # up to here, reading the weights takes longer than multiplying by them
+
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4 = (
+    *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+)
+BNB4_LEVELS = ((*_FP4, *(-level for level in _FP4)), _NF4)  # by quant_type, then by code
 
 _LEFT_BYTES, _RIGHT_BYTES = TypeVariable("A", (INT8, UINT8)), TypeVariable("B", (INT8, UINT8))
 
@@ -125,6 +137,11 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(quantized, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
+def _require_depth(a: Tensor, depth: int) -> None:
+    if a.rank == 0 or a.shape[-1] != depth:
+        raise ModelError(f"its input of shape {list(a.shape)} does not have rows of K = {depth} values")
+
+
 def _rows_of(x: Tensor, what: str, rows: int, length: int) -> Tensor:
     if x.size != rows * length:
         raise ModelError(f"{what} must hold {rows} rows of {length} values, not the shape {list(x.shape)}")
@@ -147,6 +164,14 @@ def _unpacked_at_each_run(weights: Tensor) -> Tensor:
     """In scratch memory that the next layer reuses. As a constant, it would be folded and kept."""
     weights.is_constant = False
     return stored(weights)
+
+
+def _product_with_packed(
+    a: Tensor, columns: int, depth: int, weight: Callable[[Expr, Expr], Expr], per_byte: int
+) -> Tensor:
+    if product(a.shape[:-1]) <= FEW_ROWS:
+        return _product_by_bytes(a, columns, weight, per_byte)
+    return products.matmul(a, views.transpose(_unpacked_at_each_run(generate((columns, depth), weight)), (1, 0)))
 
 
 @microsoft_op(
@@ -172,8 +197,7 @@ def matmul_n_bits(
     require_choice("bits", bits, 2, 4, 8)
     if min(K, N, block_size) < 1 or block_size * bits % 8:
         raise ModelError("K, N and block_size must be positive, and a block must fill whole bytes")
-    if a.rank == 0 or a.shape[-1] != K:
-        raise ModelError(f"its input of shape {list(a.shape)} does not have rows of K = {K} values")
+    _require_depth(a, K)
     if packed.rank == 3 and packed.is_empty:  # an adapter that is switched off
         return plus_bias(full((*a.shape[:-1], N), 0, a.dtype), bias)
     blocks = int(ceil_div(K, block_size))
@@ -193,6 +217,36 @@ def matmul_n_bits(
             zero = code.cast(FLOAT32)
         return ((field(packed, (n, k), bits).cast(FLOAT32) - zero) * scales[n, block].cast(FLOAT32)).narrow(a.dtype)
 
-    if product(a.shape[:-1]) <= FEW_ROWS:
-        return plus_bias(_product_by_bytes(a, N, weight, 8 // bits), bias)
-    return plus_bias(products.matmul(a, views.transpose(_unpacked_at_each_run(generate((N, K), weight)), (1, 0))), bias)
+    return plus_bias(_product_with_packed(a, N, K, weight, 8 // bits), bias)
+
+
+@microsoft_op("MatMulBnb4", FLOAT, TypeVariable("", (UINT8,)), FLOAT)
+def matmul_bnb4(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,  # only keeps a runtime from merging the unpacking with the product
+    transB: int = 1,
+) -> Tensor:
+    """The formats of bitsandbytes: blocks run on across rows, and a byte's high half comes first."""
+    require_choice("quant_type", quant_type, 0, 1)
+    require_choice("transB", transB, 1)  # 0 is for training
+    if min(K, N, block_size) < 1:
+        raise ModelError("K, N and block_size must be positive")
+    _require_depth(a, K)
+    packed = _rows_of(packed, "the weights", 1, (N * K + 1) // 2)
+    scales = _rows_of(scales, "the scales", 1, int(ceil_div(N * K, block_size)))
+    levels = constant(np.array(BNB4_LEVELS[quant_type], np.float32))
+
+    def weight(column: Expr, k: Expr) -> Expr:
+        at = column * K + k
+        byte = packed[0, at // 2].cast(INT32)
+        code = where((at % 2).eq(0), byte >> 4, byte) & 15
+        return (levels[code.cast(INDEX)] * scales[0, at // block_size].cast(FLOAT32)).narrow(a.dtype)
+
+    return _product_with_packed(a, N, K, weight, 2)

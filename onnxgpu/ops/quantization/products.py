@@ -102,7 +102,7 @@ class MatrixProduct:
         return views.reshape(y, [size for axis, size in enumerate(y.shape, -y.rank) if axis not in self._added_axes])
 
 
-def _requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+def requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     factor = elementwise(lambda a, b, y: a * b / y.cast(FLOAT32), a_scale, b_scale, y_scale)
     return elementwise(lambda t, f, zero: quantized(t.cast(FLOAT32) * f, zero), total, factor, y_zero)
 
@@ -127,10 +127,10 @@ def qlinear_matmul(
     product = MatrixProduct(a, b, a_zero, b_zero)
     y_scale = along(-2, y_scale, "the output's scale", product.total)
     y_zero = along(-2, y_zero, "the output's zero point", product.total)
-    return product.finished(_requantized(product.total, *product.scales(a_scale, b_scale), y_scale, y_zero))
+    return product.finished(requantized(product.total, *product.scales(a_scale, b_scale), y_scale, y_zero))
 
 
-def _single(parameter: Tensor, what: str) -> Tensor:
+def single(parameter: Tensor, what: str) -> Tensor:
     if parameter.size != 1:
         raise ModelError(f"{what} must be one value, not of the shape {list(parameter.shape)}")
     return views.reshape(parameter, ())
@@ -167,7 +167,7 @@ def _window_sums(x: Tensor, weights: Tensor, window: Window, groups: int, result
 def integer_conv(
     x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, window: Window, group: int
 ) -> Tensor:
-    x_zero = _shifting(x_zero, lambda zero: _single(zero, "the input's zero point"))
+    x_zero = _shifting(x_zero, lambda zero: single(zero, "the input's zero point"))
     w_zero = _shifting(w_zero, lambda zero: spread(zero, "the weights' zero point", weights, 0))
     (x, x_zero), (weights, w_zero) = _of_one_type((x, x_zero), (weights, w_zero))
     total = products.conv(x, weights, window, group, INT32)
@@ -230,10 +230,10 @@ def qlinear_conv(
     if bias is not None:
         require_shape(bias, "the bias", total.shape[1])
         total = elementwise(Expr.__add__, total, per_channel(bias, total))
-    return _requantized(
+    return requantized(
         total,
-        _single(x_scale, "the input's scale"),
+        single(x_scale, "the input's scale"),
         _per_filter(spread(w_scale, "the weights' scale", weights, 0), total),
-        _single(y_scale, "the output's scale"),
-        _single(y_zero, "the output's zero point"),
+        single(y_scale, "the output's scale"),
+        single(y_zero, "the output's zero point"),
     )

@@ -21,10 +21,17 @@ _DISCONTINUOUS = frozenset({"CastLike", "Ceil", "Floor", "Hardmax", "Mod", "Roun
 _COPYING = frozenset({"Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Transpose"})
 # Operators of ONNX Runtime have no schema in onnx. For these: output position -> the input whose type it has.
 _CONTRIB_TYPE_SOURCES = {
+    "DequantizeLinear": {0: 1},
     "EmbedLayerNormalization": {0: 2, 2: 2},
     "GatherBlockQuantized": {0: 2},
     "GroupQueryAttention": {0: 0, 1: 3, 2: 4, 3: 0},
     "MatMulIntegerToFloat": {0: 2},
+    "QAttention": {0: 2, 1: 2},
+    "QEmbedLayerNormalization": {0: 8},
+    "QGemm": {0: 8},
+    "QLinearConcat": {0: 1},
+    "QLinearWhere": {0: 1},
+    "QuantizeLinear": {0: 2},
     "SimplifiedLayerNormalization": {0: 1},
     "SkipLayerNormalization": {0: 0, 3: 0},
     "SkipSimplifiedLayerNormalization": {0: 0, 3: 0},

@@ -2,6 +2,7 @@
 
 from onnxgpu.validation.reference.overrides import (  # noqa: F401  (importing registers them)
     attention,
+    channels_last,
     containers,
     convolution,
     elementwise,
@@ -14,6 +15,7 @@ from onnxgpu.validation.reference.overrides import (  # noqa: F401  (importing r
     recurrent,
     reductions,
     regions,
+    requantizing,
     resize,
     shapes,
     signal,

@@ -1,5 +1,6 @@
 """Quantised operators. Integer products run in float64, which is exact for them and reaches BLAS."""
 
+from statistics import NormalDist
 from typing import Any
 
 import ml_dtypes
@@ -183,6 +184,33 @@ def matmul_n_bits(
         weights -= (_unpacked(rows, bits) if rows.dtype == np.uint8 else rows).take(blocks, axis=1)
     y = a @ (weights * scales.reshape(N, -1).take(blocks, axis=1)).T
     return np.asarray(y if bias is None else y + bias)
+
+
+def _normal_float_levels() -> list[float]:
+    """Quantiles of the normal distribution, as the QLoRA paper defines them: seven below zero and eight above."""
+    below, above = ([NormalDist().inv_cdf(p) for p in np.linspace(0.5, 0.9677083, count + 1)] for count in (7, 8))
+    return [level / above[-1] for level in (*(-x for x in below[:0:-1]), *above)]
+
+
+@microsoft("MatMulBnb4")
+def matmul_bnb4(
+    a: Array,
+    packed: Array,
+    scales: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    **_: int,
+) -> Array:
+    refuse(untransposed_weights=not transB)
+    small_floats = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
+    levels = np.asarray(_normal_float_levels() if quant_type else small_floats, np.float32)
+    codes = np.stack([packed >> 4, packed & 15], -1).ravel()[: N * K]
+    weights = (levels[codes] * scales.take(np.arange(N * K) // block_size)).reshape(N, K)
+    return np.asarray(a @ weights.T)
 
 
 @microsoft("GatherBlockQuantized")
