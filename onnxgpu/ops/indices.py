@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from onnxgpu.errors import IndexOutOfRangeError, ModelError
 from onnxgpu.ir import build, scalar, views
 from onnxgpu.ir.dtypes import INT32, INT64, UINT64, DType
-from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import LARGEST_SYMBOL, Dim
 from onnxgpu.ir.tensor import Constant, Tensor
 from onnxgpu.ops.context import Integers, checked_index, integers, sizes, tracer
@@ -53,11 +53,6 @@ def one_integer(name: str, operand: Tensor | int) -> int:
 def position_type(length: Dim) -> DType:
     """Holds every number from -1 to `length`."""
     return INT32 if length <= LARGEST_SYMBOL else INT64
-
-
-def checked_from_start(position: Expr, bound: Dim, mask: Expr = TRUE) -> Expr:
-    """Like `checked_index`, where a negative position is an error too."""
-    return checked_index(scalar.bitcast(position.cast(INT64), UINT64), bound, mask)
 
 
 def keeping_checks(value: Expr, positions: Iterable[Expr]) -> Expr:

@@ -14,7 +14,8 @@ from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ir.traverse import walk
 from onnxgpu.ops.arithmetic import require_one_type
 from onnxgpu.ops.context import Integers, axes_of, axis_of, integers, sizes, tracer
-from onnxgpu.ops.indices import checked_from_start, keeping_checks, require_integers, require_lists
+from onnxgpu.ops.indices import keeping_checks, require_integers, require_lists
+from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.signatures import require_choice
 
@@ -161,7 +162,7 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
 
     def element(*at: Expr) -> Expr:
         given, time = sequence_lens[at[batch_axis]].cast(INT64), at[time_axis]
-        shorter = checked_from_start(given, steps, given.ne(steps))
+        shorter = table_row(given, steps, given.ne(steps))
         length = scalar.where(given.eq(steps), steps, shorter)
         source = scalar.where(time < length, length - 1 - time, time)
         return keeping_checks(x[views.replaced(at, time_axis, source)], [shorter])

@@ -19,11 +19,11 @@ from onnxgpu.ops.context import axis_of, checked_index
 from onnxgpu.ops.gathers import check_element_indices
 from onnxgpu.ops.indices import (
     check_ahead,
-    checked_from_start,
     keeping_checks,
     position_type,
     require_integers,
 )
+from onnxgpu.ops.lookups import table_row
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.signatures import require_choice
 from onnxgpu.ops.sorting import sort
@@ -247,7 +247,7 @@ def tensor_scatter(
             ends = [checked_index(start % capacity, capacity)]
             step = (at[axis] - ends[0] + capacity) % capacity
         else:
-            ends = [checked_from_start(start + offset, capacity) for offset in (0, length - 1)]
+            ends = [table_row(start + offset, capacity) for offset in (0, length - 1)]
             step = at[axis] - ends[0]
         is_written = scalar.within(step, length)
         value = scalar.where(is_written, update.load(views.replaced(at, axis, step), is_written), cache[at])
