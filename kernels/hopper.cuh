@@ -132,7 +132,13 @@ DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" :
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+template <int PENDING> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+#ifdef CAUTIOUS_WGMMA  // for a kernel in which ptxas has moved a read of the sums above this: it moves none past a branch
+  if (PENDING == 0) asm volatile("{.reg .pred p; .reg .u32 y; mov.u32 y, %nctaid.y; setp.eq.u32 p, y, 2; @p trap;}" ::: "memory");
+#endif
+}
 
 // The compiler does not know that a wait is what defines the sums: this keeps their uses on the right side of it.
 template <int COUNT> DEVICE void pin_registers(float (&sums)[COUNT]) {

@@ -62,8 +62,7 @@ struct float16 {
     return x;
   }
   static DEVICE float16 from(float x) {
-#if __CUDA_ARCH__ == 900
-    // ptxas joins two single conversions into one, and then forgets that they must wait for a wgmma's sums.
+#ifdef CAUTIOUS_WGMMA  // ptxas joins two single conversions into one, and then forgets that they must wait for the sums
     uint32 bits;
     asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(bits) : "f"(x));
 #else

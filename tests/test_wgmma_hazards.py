@@ -6,11 +6,15 @@ import pytest
 from onnxgpu import Session
 from onnxgpu.codegen import attention, attention_tiles, wgmma_tiles
 from onnxgpu.codegen.wgmma_tiles import Tile
-from onnxgpu.runtime.compilers import Nvrtc
+from onnxgpu.errors import CompilerError
+from onnxgpu.runtime import compilers
+from onnxgpu.runtime.machine_code import decode
+from onnxgpu.runtime.wgmma_hazards import hazards
+from tests.disassembly import disassemble, disassembler, parse
 from tests.graphs import assert_same, model_of, node, random
 from tests.plans import plan_for
 from tests.test_attention import heads, masked_attention
-from tests.wgmma_hazards import disassemble, disassembler, hazards
+from tests.test_products import linear
 
 needs_disassembler = pytest.mark.skipif(disassembler() is None, reason="it needs nvidia-cuda-nvdisasm")
 TILES = [Tile(2, 2, 64, True), Tile(1, 1, 64, resident=2)]
@@ -26,36 +30,50 @@ LOOP = """
 
 
 def narrow_product():
-    """Its first sums are rounded to float16 one by one, with nothing between them and the wait."""
+    """Its first sums are rounded one by one right after the wait, above which NVRTC 13.0 and 13.5 then move that."""
     feeds = {"a": random(256, 256, dtype=np.float16), "b": random(256, 9, dtype=np.float16)}
     return model_of([node("MatMul", "a b", "y")], feeds), feeds
 
 
-def hazards_in(model, feeds):
+def attention_with_a_mask():
+    feeds = heads(2, 4, 64, 128, 64, np.float16) | {"mask": random(2, 1, 1, 128, dtype=np.float16)}
+    return masked_attention(feeds), feeds
+
+
+def compiled(model, feeds):
     (source,) = [x.kernel.source for x in plan_for(model, feeds, "sm_90a").launches if "wgmma" in x.kernel.source]
-    listing = disassemble(Nvrtc("sm_90a").compile(source)[0])
-    assert "HGMMA" in listing
-    return hazards(listing)
+    return compilers.Nvrtc("sm_90a").compile(source)[0]
 
 
 def test_a_read_above_the_last_wait_is_found():
     read, wait = "F2FP.F16.F32.PACK_AB R2, R31, R30", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
-    assert hazards(LOOP.format(read, wait)) == [read]
-    assert hazards(LOOP.format(wait, read)) == hazards(LOOP.format("MOV R2, R32", wait)) == []
+    assert hazards(parse(LOOP.format(read, wait))) == [3]
+    assert hazards(parse(LOOP.format(wait, read))) == hazards(parse(LOOP.format("MOV R2, R32", wait))) == []
 
 
 @needs_disassembler
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_sums_are_rounded_only_after_the_wait(monkeypatch, tile):
     monkeypatch.setattr(wgmma_tiles, "ranked", lambda *_: [tile])
-    assert hazards_in(*narrow_product()) == []
+    shown = disassemble(compiled(*narrow_product()))
+    assert any(x.owned for x in shown) and hazards(shown) == []
 
 
 @needs_disassembler
-def test_attention_reads_its_scores_only_after_the_wait(monkeypatch):
+@pytest.mark.parametrize("build", [attention_with_a_mask, lambda: linear(300, 256, 136, np.float32)])
+def test_the_decoder_agrees_with_nvdisasm(monkeypatch, build):
     monkeypatch.setattr(attention._Emitter, "tiles", lambda _: [attention_tiles.GroupTile(1, 64, 3, True)])
-    feeds = heads(2, 4, 64, 128, 64, np.float16) | {"mask": random(2, 1, 1, 128, dtype=np.float16)}
-    assert hazards_in(masked_attention(feeds), feeds) == []
+    binary = compiled(*build())
+    pairs = list(zip(decode(binary), disassemble(binary), strict=True))
+    for ours, theirs in pairs:
+        assert ours.touched <= theirs.touched and ours._replace(touched=theirs.touched) == theirs
+    assert sum(ours.touched == theirs.touched - {0} for ours, theirs in pairs) > 0.9 * len(pairs)
+
+
+def test_a_kernel_that_stays_unsafe_is_refused(monkeypatch):
+    monkeypatch.setattr(compilers, "hazards", lambda _: [0])
+    with pytest.raises(CompilerError, match="too early; choose the mma tier"):
+        compiled(*narrow_product())
 
 
 @pytest.mark.gpu

@@ -22,10 +22,12 @@ from typing import Any
 
 from onnxgpu import cache
 from onnxgpu.errors import CompilerError
-from onnxgpu.runtime import joining
+from onnxgpu.runtime import joining, machine_code
+from onnxgpu.runtime.wgmma_hazards import hazards
 
 Progress = Callable[[int, int], None]  # kernels compiled so far, and in all
 
+_WGMMA_TEMPLATES = {"wgmma_product.cuh", "attention_wgmma.cuh"}
 _END_BYTES = 1 << 16
 
 
@@ -167,7 +169,14 @@ class Nvrtc(Compiler):
 
     def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
         (source,) = batch
-        return self._translate(source, "CUBIN", abandoned)
+        has_wgmma = not _WGMMA_TEMPLATES.isdisjoint(joining.INCLUDE.findall(source))
+        for prefix in "", "#define CAUTIOUS_WGMMA\n":  # which costs large products a tenth, so few kernels get it
+            binary, log = self._translate(prefix + source, "CUBIN", abandoned)
+            if not has_wgmma or not hazards(machine_code.decode(binary)):
+                return binary, log
+        raise CompilerError(
+            f"NVRTC {self.version} makes a kernel read a wgmma's sums too early; choose the mma tier or another NVRTC"
+        )
 
     def ptx(self, source: str) -> str:
         return self._translate(source, "PTX", Abandonment())[0].decode()

@@ -15,7 +15,8 @@ from onnxgpu.loader import load
 from onnxgpu.plan.options import OPTIMISATIONS, Options, Target, target_named
 from onnxgpu.planner.feed import Feed
 from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
-from tests.wgmma_hazards import disassemble, hazards
+from onnxgpu.runtime.wgmma_hazards import hazards
+from tests.disassembly import disassemble
 
 PLANS = {"plain": {"disable": OPTIMISATIONS, "cuda_graph": False}, "optimised": {}}
 TIERS_BY_TURNS = {"host": ("portable", "portable", "mma"), "cuda": ("wgmma", "wgmma", "wgmma", "mma", "portable")}
@@ -99,4 +100,4 @@ def _compile(oracle, setting, disabled):
     binaries = Nvrtc(options.target.arch).binaries(sources)
     for binary in (binary for source, binary in binaries.items() if "wgmma" in source):
         early = hazards(disassemble(binary))
-        assert not early, f"these touch registers that a wgmma still owns: {early}"
+        assert not early, f"by nvdisasm, instructions {early} touch registers that a wgmma still owns"
