@@ -255,7 +255,6 @@ SMALL = (
 )
 LINEAR = (
     *(*SMALL, products_of_one_value, attention_layers, quantized_layers, folded_chain, gathers),
-    *(free_inputs, joined_free_inputs),
     *(free_layers, free_concats, free_pads_and_slices, branches_on_data, sizes_from_data, replayed_loops),
 )
-SUPERLINEAR = (cuts_side_by_side, long_lives, free_halvings)
+SUPERLINEAR = (free_inputs, joined_free_inputs, cuts_side_by_side, long_lives, free_halvings)
