@@ -62,14 +62,9 @@ struct float16 {
     return x;
   }
   static DEVICE float16 from(float x) {
-#ifdef CAUTIOUS_WGMMA  // ptxas joins two single conversions into one, and then forgets that they must wait for the sums
-    uint32 bits;
-    asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(bits) : "f"(x));
-#else
     uint16 bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-#endif
-    return {uint16(bits)};
+    return {bits};
   }
 };
 #else

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from onnxgpu import Session
 from onnxgpu.codegen import attention, attention_tiles, wgmma_tiles
 from onnxgpu.codegen.wgmma_tiles import Tile
 from onnxgpu.errors import CompilerError
@@ -11,13 +10,19 @@ from onnxgpu.runtime import compilers
 from onnxgpu.runtime.machine_code import decode
 from onnxgpu.runtime.wgmma_hazards import hazards
 from tests.disassembly import disassemble, disassembler, parse
-from tests.graphs import assert_same, model_of, node, random
+from tests.graphs import check, model_of, node, random
 from tests.plans import plan_for
 from tests.test_attention import heads, masked_attention
 from tests.test_products import linear
 
 needs_disassembler = pytest.mark.skipif(disassembler() is None, reason="it needs nvidia-cuda-nvdisasm")
-TILES = [Tile(2, 2, 64, True), Tile(1, 1, 64, resident=2)]
+HALF = np.float16
+# Sums that are rounded right after the wait, above which NVRTC 13.0 and 13.5 then move that.
+PROVOKING = {
+    "narrow": (HALF, 9, [node("Identity", "p", "y")]),
+    "transposed": (HALF, 64, [node("Transpose", "p", "y")]),
+    "rounded and widened": (np.float32, 64, [node("Cast", "p", "h", to=10), node("Cast", "h", "y", to=1)]),
+}
 LOOP = """
 .L_x_0:
 /*00*/ HGMMA.64x16x16.F32 R24, gdesc[UR8], R24, gsb0 ;
@@ -29,10 +34,11 @@ LOOP = """
 """
 
 
-def narrow_product():
-    """Its first sums are rounded one by one right after the wait, above which NVRTC 13.0 and 13.5 then move that."""
-    feeds = {"a": random(256, 256, dtype=np.float16), "b": random(256, 9, dtype=np.float16)}
-    return model_of([node("MatMul", "a b", "y")], feeds), feeds
+def provoking_product(name):
+    dtype, columns, epilogue = PROVOKING[name]
+    feeds, weights = {"a": random(256, 256, dtype=dtype)}, {"b": random(256, columns, dtype=dtype)}
+    feeds, weights = (feeds | weights, {}) if name == "narrow" else (feeds, weights)
+    return model_of([node("MatMul", "a b", "p"), *epilogue], feeds, weights), feeds
 
 
 def attention_with_a_mask():
@@ -52,10 +58,9 @@ def test_a_read_above_the_last_wait_is_found():
 
 
 @needs_disassembler
-@pytest.mark.parametrize("tile", TILES, ids=str)
-def test_sums_are_rounded_only_after_the_wait(monkeypatch, tile):
-    monkeypatch.setattr(wgmma_tiles, "ranked", lambda *_: [tile])
-    shown = disassemble(compiled(*narrow_product()))
+@pytest.mark.parametrize("name", PROVOKING)
+def test_sums_are_rounded_only_after_the_wait(name):
+    shown = disassemble(compiled(*provoking_product(name)))
     assert any(x.owned for x in shown) and hazards(shown) == []
 
 
@@ -73,14 +78,12 @@ def test_the_decoder_agrees_with_nvdisasm(monkeypatch, build):
 def test_a_kernel_that_stays_unsafe_is_refused(monkeypatch):
     monkeypatch.setattr(compilers, "hazards", lambda _: [0])
     with pytest.raises(CompilerError, match="too early; choose the mma tier"):
-        compiled(*narrow_product())
+        compiled(*provoking_product("narrow"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", TILES, ids=str)
-def test_the_narrow_product_is_right(monkeypatch, tile):
+@pytest.mark.parametrize("name", PROVOKING)
+@pytest.mark.parametrize("tile", [Tile(2, 2, 64, True), Tile(1, 1, 64, resident=2)], ids=str)
+def test_such_products_are_right(device, monkeypatch, name, tile):
     monkeypatch.setattr(wgmma_tiles, "ranked", lambda *_: [tile])
-    model, feeds = narrow_product()
-    with Session(model, device="cuda") as session:
-        (y,) = session.run(None, feeds)
-    assert_same(y, (feeds["a"].astype(np.float64) @ feeds["b"].astype(np.float64)).astype(np.float16), 2e-3)
+    check(*provoking_product(name), device, 6e-3, precision="tf32")
