@@ -52,7 +52,10 @@ def first_answer(bundle: Path, inputs: Path, device: str) -> tuple[dict[str, flo
         command = [sys.executable, "-c", _SERVER, str(bundle), str(inputs), str(outputs), device]
         environment = os.environ | {"ONNXGPU_CACHE_DIR": f"{folder}/cache", "CXX": "no-such-compiler"}
         start = time.monotonic()  # which all processes count alike
-        report = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+        server = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+        if server.returncode:
+            raise SystemExit("the new process failed, as shown above; with no GPU, use --arch host")
+        report = json.loads(server.stdout)
         if not report["is_pure"]:
             raise SystemExit("the bundle did not suffice: the process planned, compiled or loaded NVRTC")
         steps = dict(zip(report["marks"], np.diff([start, *report["marks"].values()]).tolist(), strict=True))
