@@ -35,14 +35,14 @@ def _filled(x: Tensor, borders: Borders, fill: Operand) -> Tensor:
     return generate(_padded_shape(x, borders), element)
 
 
-def _source(mode: str, position: Expr, size: Dim, reach: Dim) -> Expr:
-    """Where a position at most `reach` outside an axis takes its value from."""
+def _source(mode: str, position: Expr, size: Dim, before: Dim, after: Dim) -> Expr:
+    """Where a position in an axis or its borders takes its value from."""
     if mode == "wrap":
-        return (position + size * ((reach + size - 1) // size)) % size
+        return (position + size * ((before + size - 1) // size)) % size
     if mode == "edge" or size == 1:
         return scalar.clamp(position, 0, size - 1)
     last = settled(size - 1)
-    folded = abs(position) if reach <= last else abs(position) % (2 * last)
+    folded = abs(position) if before <= last and after <= last else abs(position) % (2 * last)
     return scalar.maximum(last - abs(last - folded), 0)  # the maximum only tells the simplifier the range
 
 
@@ -51,17 +51,19 @@ def _continued(x: Tensor, borders: Borders, mode: str) -> Tensor:
     shape = _padded_shape(x, borders)
     added: Borders = {}
     for axis, (before, after) in borders.items():
-        count = x.shape[axis] + min(before, 0) + min(after, 0)
+        # In this order, min and max guard only that a pad is not negative. Whether it is 0 may flip from size to size.
+        count = x.shape[axis] + min(0, before) + min(0, after)
         if count <= 0 and shape[axis] > 0:
             raise ModelError(f"mode {mode!r} has nothing to repeat along axis {axis} of the shape {list(x.shape)}")
-        x = views.slice_axis(x, axis, max(-before, 0), count)
-        if before > 0 or after > 0:
-            added[axis] = max(before, 0), max(after, 0)
+        x = views.slice_axis(x, axis, -min(0, before), count)
+        before, after = max(before, 0), max(after, 0)
+        if count > 0 and not (same(before, 0) and same(after, 0)):
+            added[axis] = before, after
 
     def element(*at: Expr) -> Expr:
         position = list(at)
         for axis, (before, after) in added.items():
-            position[axis] = _source(mode, at[axis] - before, x.shape[axis], max(before, after))
+            position[axis] = _source(mode, at[axis] - before, x.shape[axis], before, after)
         return x[position]
 
     return generate(shape, element)

@@ -44,6 +44,22 @@ def test_a_bound_that_is_negative_for_some_sizes_needs_one_plan(device, bounds):
     assert plans_for(device, nodes, NUMBERS, [12, 13, 15, 16]) == 1
 
 
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize("order", ["zero added", "added zero"])
+def test_a_border_up_to_whole_frames_needs_one_plan(device, mode, order):
+    nodes = [*PADDED_TO_FOUR[:3], node("Concat", order, "pads", axis=0), node("Pad", "x pads", "y", mode=mode)]
+    assert plans_for(device, nodes, NUMBERS, [12, 13, 15, 16]) == 1
+
+
+def test_a_border_that_may_be_empty_leaves_an_empty_tensor_alone(device):
+    nodes = [
+        *PADDED_TO_FOUR[:4],
+        node("Slice", "x zero zero", "nothing"),
+        node("Pad", "nothing pads", "y", mode="wrap"),
+    ]
+    assert plans_for(device, nodes, NUMBERS, [12, 16]) == 1
+
+
 def test_the_faint_bins_of_a_steady_signal_have_a_phase(device):
     window = np.hanning(21)[:20].astype(np.float32)
     signal = np.repeat(random(200), 20)[None]
