@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from onnxgpu.ir import compiled
 from onnxgpu.ir.dtypes import STRING
-from onnxgpu.ir.expr import Number
+from onnxgpu.ir.expr import Expr, Number
 from onnxgpu.plan.data import Result, Segment
 from onnxgpu.planner.lower import RANDOM_STATE
 from onnxgpu.runtime.demand import Demand
@@ -30,9 +30,9 @@ class Formulas:
         self.admit = compiled.all_hold(segment.guards)
         self.results = (*segment.reads, *segment.outputs)
         self.result_slots = [(x.buffer.kind, x.buffer.key) for x in self.results]
-        shapes = {x.shape: None for x in self.results}  # a decoder's many outputs share a few
+        shapes: dict[tuple[Expr, ...], int] = {}  # a decoder's many outputs share a few
+        self._shape_numbers = [shapes.setdefault(x.shape, len(shapes)) for x in self.results]
         self._shapes = [compiled.values_of(shape) for shape in shapes]
-        self._shape_numbers = [list(shapes).index(x.shape) for x in self.results]
         self.known = {i: compiled.values_of(x.elements) for i, x in enumerate(self.results) if x.elements is not None}
         is_in_order = all(isinstance(form, int) and form == i for i, form in enumerate(segment.forms))
         # Its forms are just its results, and all of them numbers.

@@ -31,17 +31,20 @@ def pack(
     """Offsets and the total size. The largest buffer goes first, each into the lowest gap that its lifetime allows."""
     offsets: dict[Buffer, int] = {}
     placed: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
+    starting: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)  # in their first cell alone
     total = 0
     for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
         (first, last), size = spans[buffer], aligned(sizes[buffer])
         cells = range(first // _STRETCH, last // _STRETCH + 1)
         offset = 0 if reuse else total
-        for start, end in sorted({x[:2] for cell in cells for x in placed[cell] if x[2] <= last and first <= x[3]}):
+        near = itertools.chain(placed[cells[0]], *map(starting.__getitem__, cells[1:]))
+        for start, end in sorted({x[:2] for x in near if x[2] <= last and first <= x[3]}):
             if start - offset >= size:
                 break
             offset = max(offset, end)
+        starting[cells[0]].append(place := (offset, offset + size, first, last))
         for cell in cells:
-            placed[cell].append((offset, offset + size, first, last))
+            placed[cell].append(place)
         offsets[buffer], total = offset, max(total, offset + size)
     return offsets, total
 

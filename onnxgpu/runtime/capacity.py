@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.ir.compiled import all_hold, values_of
@@ -55,15 +56,19 @@ def _spare_blocks(kernel: Kernel) -> int:
     return 128 if kernel.shared_bytes else 1024
 
 
-def _admitted(segment: Segment, values: Values, name: str, top: int) -> int:
+def _admitted(bounds: Sequence[Expr], name: str, value: int, top: int) -> int:
     """The greatest value up to the top that the symbol's guards admit: beyond them, another segment runs."""
-    holds = all_hold(tuple(x for x in segment.guards if _is_upper_bound(x, name)))
-    larger = range(int(values[name]) + 1, top + 1)
-    return int(values[name]) + bisect.bisect_left(larger, True, key=lambda value: not holds({**values, name: value}))
+    holds = all_hold(tuple(bounds))
+    return value + bisect.bisect_left(range(value + 1, top + 1), True, key=lambda larger: not holds({name: larger}))
 
 
-def _is_upper_bound(guard: Expr, name: str) -> bool:
-    return guard.op == "nonnegative" and {x.attr for x in walk((guard,)) if x.op == "symbol"} == {name}
+def _bounds_by_symbol(segment: Segment) -> defaultdict[str, list[Expr]]:
+    """The guards that compare one symbol alone."""
+    bounds = defaultdict(list)
+    for guard in segment.guards:
+        if guard.op == "nonnegative" and len(names := {x.attr for x in walk((guard,)) if x.op == "symbol"}) == 1:
+            bounds[names.pop()].append(guard)
+    return bounds
 
 
 def capacity_for(segment: Segment, values: Values) -> Capacity:
@@ -72,8 +77,9 @@ def capacity_for(segment: Segment, values: Values) -> Capacity:
     exact = {launch.blocks: max(1, now.integer(launch.blocks)) for launch in launches}
     symbols = (x for x in walk(exact, lambda x: x.symbolic) if x.op == "symbol" and x.dtype is INDEX)
     current = {x.attr: int(values[x.attr]) for x in symbols if values[x.attr] > 0}
+    bounds = _bounds_by_symbol(segment)
     for top_of, bottom_of, growth in _ROUNDINGS if current else ():
-        tops = {name: _admitted(segment, values, name, top_of(value)) for name, value in current.items()}
+        tops = {name: _admitted(bounds[name], name, value, top_of(value)) for name, value in current.items()}
         at_top = Evaluator({**values, **tops})
         limits = {x: max(value, at_top.integer(x)) for x, value in exact.items()}
         if all(limits[x.blocks] <= max(growth * exact[x.blocks], _spare_blocks(x.kernel)) for x in launches):

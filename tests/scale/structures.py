@@ -251,10 +251,10 @@ def replayed_loops(count):
 SMALL = (
     *(appended_sequence, read_sequence, erased_sequence, sequence_as_output, appending_concats, prepending_concats),
     *(readers_of_one_value, reductions_of_one_value, inputs_and_outputs, wide_concat, wide_sum, wide_split),
-    *(branches_on_an_input, scatters, unrolled_loops),
+    *(free_inputs, joined_free_inputs, branches_on_an_input, scatters, unrolled_loops),
 )
 LINEAR = (
     *(*SMALL, products_of_one_value, attention_layers, quantized_layers, folded_chain, gathers),
     *(free_layers, free_concats, free_pads_and_slices, branches_on_data, sizes_from_data, replayed_loops),
 )
-SUPERLINEAR = (free_inputs, joined_free_inputs, cuts_side_by_side, long_lives, free_halvings)
+SUPERLINEAR = (cuts_side_by_side, long_lives, free_halvings)
