@@ -84,6 +84,20 @@ def test_a_stacking_keeps_live_buffers_apart_at_any_sizes(seed):
     assert packed_total >= arena.most_live(spans, sizes)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_each_buffer_takes_the_lowest_gap_that_its_lifetime_allows(seed):
+    numbers = np.random.default_rng(seed)
+    firsts, lengths = numbers.integers(0, 70, 60).tolist(), numbers.choice([0, 1, 2, 5, 40], 60).tolist()
+    spans = {n: (first, first + length) for n, (first, length) in enumerate(zip(firsts, lengths, strict=True))}
+    sizes = dict(enumerate((256 * numbers.integers(1, 9, 60)).tolist()))
+    offsets, taken = arena.pack(spans, sizes)[0], np.zeros((110, 500), bool)
+    for n in sorted(spans, key=lambda n: -sizes[n]):
+        during, units = taken[spans[n][0] : spans[n][1] + 1], sizes[n] // 256
+        lowest = next(at for at in range(500) if not during[:, at : at + units].any())
+        assert offsets[n] == 256 * lowest
+        during[:, lowest : lowest + units] = True
+
+
 @pytest.mark.parametrize(("growth", "factor"), [("exact", None), ("gradual", 1.125), ("double", 2)])
 def test_the_arena_grows_as_chosen(growth, factor, device):
     with open_layers(device, arena_growth=growth) as session:

@@ -2,13 +2,11 @@
 
 import bisect
 import itertools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnxgpu.plan.data import Buffer, Launch
 
 ALIGNMENT = 256
-_STRETCH = 32  # launches in one cell of the index of placed buffers, which keeps packing about linear
 
 
 def aligned(nbytes: int) -> int:
@@ -25,27 +23,55 @@ def lifetimes(launches: Sequence[Launch]) -> dict[Buffer, tuple[int, int]]:
     return spans
 
 
+class _Occupancy:
+    """The bytes that are taken at each launch, as a binary tree over the launches, which keeps packing about linear."""
+
+    def __init__(self, spans: Collection[tuple[int, int]]) -> None:
+        leaves = 2 << max((last for _, last in spans), default=0).bit_length()
+        self._within = {span: _nodes_between(leaves + span[0], leaves + span[1] + 1) for span in set(spans)}
+        nodes = set(itertools.chain(*self._within.values()))
+        self._above = {x: nodes.intersection([x >> up for up in range(1, x.bit_length())]) for x in nodes}
+        # Sorted starts and ends by turns: of what lives through all of a node's launches, and through some of them.
+        self._throughout: dict[int, list[int]] = {x: [] for x in nodes}
+        self._at_times: dict[int, list[int]] = {x: [] for x in nodes}
+
+    def take(self, span: tuple[int, int], size: int) -> int:
+        """The lowest gap that is free from the span's first launch to its last."""
+        within = self._within[span]
+        above = set[int]().union(*map(self._above.__getitem__, within))
+        taken = [*map(self._at_times.__getitem__, within), *map(self._throughout.__getitem__, above)]
+        edges, offset = itertools.chain(*taken), 0
+        for start, end in sorted(zip(edges, edges, strict=True)):
+            if start - offset >= size:
+                break
+            offset = max(offset, end)
+        changed = *map(self._throughout.__getitem__, within), *map(self._at_times.__getitem__, (*within, *above))
+        place = offset, offset + size
+        for bounds in changed if size else ():
+            low, high = bisect.bisect_left(bounds, offset), bisect.bisect_right(bounds, place[1])
+            bounds[low:high] = place[low % 2 : 2 - high % 2]  # stretches that meet become one
+        return offset
+
+
+def _nodes_between(low: int, high: int) -> list[int]:
+    """The fewest that make up these leaves. The children of node n are 2n and 2n + 1."""
+    nodes = []
+    while low < high:
+        nodes += [low] * (low % 2) + [high - 1] * (high % 2)
+        low, high = (low + 1) // 2, high // 2
+    return nodes
+
+
 def pack(
     spans: Mapping[Buffer, tuple[int, int]], sizes: Mapping[Buffer, int], reuse: bool = True
 ) -> tuple[dict[Buffer, int], int]:
     """Offsets and the total size. The largest buffer goes first, each into the lowest gap that its lifetime allows."""
     offsets: dict[Buffer, int] = {}
-    placed: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
-    starting: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)  # in their first cell alone
-    total = 0
+    occupancy, total = _Occupancy(spans.values()), 0
     for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
-        (first, last), size = spans[buffer], aligned(sizes[buffer])
-        cells = range(first // _STRETCH, last // _STRETCH + 1)
-        offset = 0 if reuse else total
-        near = itertools.chain(placed[cells[0]], *map(starting.__getitem__, cells[1:]))
-        for start, end in sorted({x[:2] for x in near if x[2] <= last and first <= x[3]}):
-            if start - offset >= size:
-                break
-            offset = max(offset, end)
-        starting[cells[0]].append(place := (offset, offset + size, first, last))
-        for cell in cells:
-            placed[cell].append(place)
-        offsets[buffer], total = offset, max(total, offset + size)
+        size = aligned(sizes[buffer])
+        offsets[buffer] = occupancy.take(spans[buffer], size) if reuse else total
+        total = max(total, offsets[buffer] + size)
     return offsets, total
 
 

@@ -256,5 +256,6 @@ SMALL = (
 LINEAR = (
     *(*SMALL, products_of_one_value, attention_layers, quantized_layers, folded_chain, gathers),
     *(free_layers, free_concats, free_pads_and_slices, branches_on_data, sizes_from_data, replayed_loops),
+    long_lives,
 )
-SUPERLINEAR = (cuts_side_by_side, long_lives, free_halvings)
+SUPERLINEAR = (cuts_side_by_side, free_halvings)
