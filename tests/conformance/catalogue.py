@@ -5,6 +5,7 @@ import pickle
 import warnings
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
@@ -47,7 +48,8 @@ def _build():
 
 
 def all_cases():
-    path = cache_folder() / f"node-tests-onnx-{onnx.__version__}-numpy-{np.__version__}.pickle"
+    makers = "-".join(f"{library.__name__}-{library.__version__}" for library in (onnx, np, ml_dtypes))
+    path = cache_folder() / f"node-tests-{makers}.pickle"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
