@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -39,7 +40,7 @@ class _Stored(NamedTuple):
 
 
 def _code_version() -> str:
-    return cache.key_for(release.identity(), sys.version, onnx.__version__, np.__version__)
+    return cache.key_for(release.identity(), sys.version, onnx.__version__, np.__version__, ml_dtypes.__version__)
 
 
 def is_built_in(node: Node) -> bool:
