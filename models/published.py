@@ -1,7 +1,8 @@
 """Checks the published models against ONNX Runtime's CPU result in fp32, and times them with NumPy in and out.
 
 All compile at once. Then each is timed alone, in a fresh process with a warm cache: at one repeated shape, and with its
-free dimensions declared at 12 growing shapes that the session has not seen. `python -m models.fetch` gets the files.
+free dimensions declared at 12 growing shapes that the session has not seen. Planning is timed in another process, with
+no stored plan. `python -m models.fetch` gets the files.
 """
 
 import argparse
@@ -17,13 +18,16 @@ from typing import Any
 from models import FILES
 from models.published_inputs import WORKLOADS
 from models.published_measure import Accuracy, Repeated, Unseen
+from models.published_planning import Planning
 from models.shrink import regrow, shrink
 from models.tables import markdown
 from models.workers import Failure, Worker
 
 LARGEST_WHOLE_FILE = 32 << 20
+PARTS = ("accuracy", "speed", "planning")
+TIMED_ALONE = {"speed": "published_measure:timing_steps", "planning": "published_planning:planning_steps"}
 
-Figures = dict[str, Any]  # by step: an Accuracy, a Repeated, an Unseen or a Failure
+Figures = dict[str, Any]  # by step: an Accuracy, a Repeated, an Unseen, a Planning or a Failure
 
 
 def find_models(names: list[str], folder: Path, scratch: Path) -> dict[str, Path]:
@@ -55,7 +59,7 @@ def measure(paths: dict[str, Path], parts: set[str], options: dict[str, Any], ti
     results: dict[str, Figures] = {name: {} for name in paths}
 
     def start(function: str, name: str, *rest: Any) -> Worker:
-        return Worker(f"models.published_measure:{function}", name, paths[name], options, *rest)
+        return Worker(f"models.{function}", name, paths[name], options, *rest)
 
     def collect(name: str, worker: Worker) -> None:
         for step, result in worker.take_turn(timeout):
@@ -63,20 +67,21 @@ def measure(paths: dict[str, Path], parts: set[str], options: dict[str, Any], ti
             print(f"{name} {step}: {result}", flush=True)
 
     with ExitStack() as stack:
-        jobs: list[tuple[Any, ...]] = [("accuracy_steps",)] if "accuracy" in parts else []
-        jobs += [("warm_cache", False), ("warm_cache", True)] if "speed" in parts else []
+        jobs: list[tuple[Any, ...]] = [("published_measure:accuracy_steps",)] if "accuracy" in parts else []
+        jobs += [("published_measure:warm_cache", x) for x in (False, True)] if "speed" in parts else []
         workers = [(name, stack.enter_context(start(job, name, *rest))) for name in paths for job, *rest in jobs]
         for name, worker in workers:
             collect(name, worker)
-    for name in paths if "speed" in parts else ():
-        with start("timing_steps", name) as worker:
-            collect(name, worker)
+    for part, function in TIMED_ALONE.items():
+        for name in paths if part in parts else ():
+            with start(function, name) as worker:
+                collect(name, worker)
     return results
 
 
 def table(results: dict[str, Figures]) -> str:
     headings = "model,accurate,first answer (s),repeated (ms),unseen: median,maximum,over a repeat,compiles,plans"
-    rows = [headings.split(",")]
+    rows = [[*headings.split(","), "planning (s)"]]
     for name, figures in results.items():
         accuracy, repeated, unseen = (figures.get(step) for step in ("accuracy", "repeated", "unseen"))
         row = [name, ("yes" if accuracy.is_accurate else "NO") if isinstance(accuracy, Accuracy) else "-"]
@@ -89,7 +94,8 @@ def table(results: dict[str, Figures]) -> str:
             row += [str(unseen.compiles), str(unseen.plans)]
         else:
             row += ["-"] * 5
-        rows.append(row)
+        planning = figures.get("planning")
+        rows.append([*row, f"{planning.planning_s:.2f}" if isinstance(planning, Planning) else "-"])
     return markdown(rows)
 
 
@@ -98,7 +104,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--device", default="cuda", help="cuda (the default), cuda:N or host")
     parser.add_argument("--folder", type=Path, default=FILES, help="where the models are")
-    parser.add_argument("--only", choices=("accuracy", "speed"))
+    parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--precision", choices=("tf32", "fp32", "fp16"), default="tf32", help="of the timed runs")
     parser.add_argument("--tier", choices=("portable", "mma", "wgmma"))
     parser.add_argument("--timeout", type=float, default=240, help="seconds to compile, and again for each figure")
@@ -111,7 +117,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in WORKLOADS]:
         parser.error(f"no model is called {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    parts = {arguments.only} if arguments.only else {"accuracy", "speed"}
+    parts = {arguments.only} if arguments.only else set(PARTS)
     if "accuracy" in parts and importlib.util.find_spec("onnxruntime") is None:
         print("accuracy is not checked, as onnxruntime is not installed")
         parts.remove("accuracy")

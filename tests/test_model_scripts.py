@@ -13,8 +13,11 @@ from models.cells import Cell, Sample, load_samples, save_samples
 from models.measure import Measurement, accuracy_steps
 from models.oracle import worst_error
 from models.published_measure import check_accuracy, time_unseen
+from models.published_planning import time_planning
 from models.variety_check import check
 from models.workers import Failure, Worker
+from onnxgpu.execution.walk import Execution
+from onnxgpu.planner.planner import Planner
 from tests import graphs
 from tests.small_models import model, node
 
@@ -91,6 +94,17 @@ def test_the_benchmark_finds_a_published_model_accurate(device):
 def test_declared_dimensions_need_no_new_plan_or_kernel(device):
     unseen = time_unseen("silero", published_file("silero"), {"device": device})
     assert (len(unseen.first_ms), unseen.plans, unseen.compiles) == (12, 0, 0)
+
+
+@pytest.mark.parametrize(("owner", "method", "is_counted"), [(Planner, "extend", True), (Execution, "_execute", False)])
+def test_planning_time_leaves_out_running(monkeypatch, device, owner, method, is_counted):
+    real, clock, skipped = getattr(owner, method), time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(skipped))
+    monkeypatch.setattr(owner, method, lambda *arguments: (skipped.append(method), real(*arguments))[1])
+    planning = time_planning("silero", published_file("silero"), {"device": device})
+    assert skipped
+    assert planning.planning_s > 0
+    assert (planning.planning_s > 1000) == is_counted
 
 
 def test_a_shrunk_model_keeps_its_graph_and_about_its_weights(tmp_path, capsys):
