@@ -41,20 +41,31 @@ def _plan_name(arch: str, number: int) -> str:
     return f"{arch}/plans/{number}.json"
 
 
-def settled(segment: Segment) -> Segment:
+def _tree_of(first: Segment) -> list[Segment]:
+    """Each segment comes before its successors."""
+    segments = [first]
+    for segment in segments:
+        segments += segment.successors
+    return segments
+
+
+def settled(first: Segment) -> Segment:
     """A copy in which each launch is the variant that tuning chose, so that nothing is left to time."""
 
     def chosen(launches: Sequence[Launch]) -> tuple[Launch, ...]:
         return tuple(dataclasses.replace(tuning.winner_of(launch), variants=()) for launch in launches)
 
-    launches, prologue, successors = chosen(segment.launches), chosen(segment.prologue), segment.successors
-    return dataclasses.replace(segment, launches=launches, prologue=prologue, successors=list(map(settled, successors)))
+    copies: dict[Segment, Segment] = {}
+    for x in reversed(_tree_of(first)):
+        successors = [copies[each] for each in x.successors]
+        copies[x] = dataclasses.replace(
+            x, launches=chosen(x.launches), prologue=chosen(x.prologue), successors=successors
+        )
+    return copies[first]
 
 
-def kernels_of(segment: Segment) -> Iterator[Kernel]:
-    yield from (launch.kernel for launch in (*segment.prologue, *segment.launches))
-    for successor in segment.successors:
-        yield from kernels_of(successor)
+def kernels_of(first: Segment) -> Iterator[Kernel]:
+    return (launch.kernel for segment in _tree_of(first) for launch in (*segment.prologue, *segment.launches))
 
 
 def plan_members(graph: Graph, arch: str, plans: Sequence[Plan]) -> dict[str, bytes]:

@@ -68,7 +68,7 @@ class _Shadowed(Execution):
         super().run()
         reasons = [step.instance.segment.reason for step in self.steps]
         self.path = self.shadow.follow(
-            self.operands.feeds, self._is_specialised, reasons, self.steps[-1].values, self.operands.results
+            self.operands.feeds, self._is_specialised, reasons, self.values, self.operands.results
         )
 
 

@@ -49,6 +49,7 @@ class Execution:
         self.operands = Operands(self.workspace, StringTable(planner.strings.permanent))
         self.shared, self.mover, self._finder = shared or Shared(), self.operands.mover, StepFinder(self.workspace)
         self.steps: list[Step] = []  # of the latest run, if it ended
+        self.values: dict[str, Number] = {}  # of the latest run's symbols
         self.bodies: dict[str, Execution] = {}  # of loops, by node
         self.runs = 0
         self._is_specialised, self._launches = is_specialised, 0
@@ -119,7 +120,8 @@ class Execution:
 
     def _run_segments(self) -> list[Step]:
         feeds = self.operands.feeds
-        values, steps = self.planner.symbols(feeds), []
+        values = self.values = self.planner.symbols(feeds)
+        steps: list[Step] = []
         candidates = self.planner.first_segments(feeds, self._is_specialised)
         while (step := self._finder.find(candidates, values)) is not None:
             steps.append(self._execute(step, values))
@@ -146,8 +148,7 @@ class Execution:
     @property
     def is_planned_for_inputs(self) -> bool:
         """Whether the latest run was one segment, which inputs that have been written since would choose again."""
-        step = self.steps[0] if len(self.steps) == 1 else None
-        return step is not None and step.values == self.planner.symbols(self.operands.feeds)
+        return len(self.steps) == 1 and self.values == self.planner.symbols(self.operands.feeds)
 
     def note_run(self) -> None:
         self.runs += 1
@@ -196,7 +197,9 @@ class Execution:
         step.instance.run(step.table, self._may_return_early(step) and step.instance.risky_launches > 0)
         self.shared.launches += len(segment.launches)
         if segment.reads:
-            for (result, _), array in zip(step.results, self.operands.download(step, step.results), strict=True):
+            is_known = len(step.known) == len(step.results)
+            arrays = step.known.values() if is_known else self.operands.download(step, step.results)
+            for (result, _), array in zip(step.results, arrays, strict=True):
                 values.update((value_name(result.name, i), x) for i, x in enumerate(array.ravel().tolist()))
         elif (call := segment.call) is not None:
             if call.is_host:
@@ -220,7 +223,7 @@ class Execution:
             self.synchronize()
             return arrays
         if self.runtime.memory_limit is None:  # while the device is busy; a wrong guess could take a little memory
-            self._finder.anticipate(self.planner.first_segments(self.operands.feeds, False), last.values)
+            self._finder.anticipate(self.planner.first_segments(self.operands.feeds, False), self.values)
         if last.instance.risky_launches:
             self.runtime.device.wait_for_mark()
             self.runtime.faults.check()

@@ -15,6 +15,7 @@ from onnxgpu.ir.expr import TRUE, Expr
 from onnxgpu.ir.sizes import Assumptions, Dim
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Graph, Node
+from onnxgpu.ops.items import Items
 from onnxgpu.plan.data import Body
 
 
@@ -30,53 +31,6 @@ class Held:
     """A sequence or a map that the host holds during a run. No plan depends on what is in it."""
 
     name: str
-
-
-class Items:
-    """A sequence whose length planning knows. It never changes, and is a stretch of a list that only grows.
-
-    Sequences that follow from each other share that list, so appending, or erasing at an end, copies nothing.
-    """
-
-    def __init__(self, items: Iterable[Value] = ()) -> None:
-        self._shared = list(items)
-        self._span = range(len(self._shared))
-        self._fresh: Sequence[Value] = tuple(self._shared)
-
-    def __len__(self) -> int:
-        return len(self._span)
-
-    def __getitem__(self, position: int) -> Value:
-        return self._shared[self._span[position]]
-
-    def __iter__(self) -> Iterator[Value]:
-        return iter(self._own())
-
-    def inserted(self, position: int, item: Value) -> Items:
-        if position == len(self) and self._span.stop == len(self._shared):
-            self._shared.append(item)
-            return self._followed_by(self._shared, range(self._span.start, len(self._shared)), item)
-        (items := self._own()).insert(position, item)
-        return self._followed_by(items, range(len(items)), item)
-
-    def erased(self, position: int) -> Items:
-        if position in (0, len(self) - 1):
-            return self._followed_by(self._shared, self._span[:-1] if position else self._span[1:])
-        del (items := self._own())[position]
-        return self._followed_by(items, range(len(items)))
-
-    def take_fresh(self) -> Sequence[Value]:
-        """The items that no earlier call has given, here or in a sequence that this one follows from."""
-        fresh, self._fresh = self._fresh, ()
-        return fresh
-
-    def _own(self) -> list[Value]:
-        return self._shared[self._span.start : self._span.stop]
-
-    def _followed_by(self, shared: list[Value], span: range, *added: Value) -> Items:
-        result = Items()
-        result._shared, result._span, result._fresh = shared, span, (*self._fresh, *added)
-        return result
 
 
 # An optional is its value, or None, as an omitted input is.

@@ -14,7 +14,8 @@ from onnxgpu.ir.dtypes import BOOL, INT64
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Constant, Tensor
 from onnxgpu.loader import Graph, ValueInfo
-from onnxgpu.ops.context import Held, Items, Strings, Value, axis_of, integers, moved, tensor_of, tracer, truth
+from onnxgpu.ops.context import Held, Strings, Value, axis_of, integers, moved, tensor_of, tracer, truth
+from onnxgpu.ops.items import Items
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.sequences import joined
 from onnxgpu.plan.data import Body

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from onnxgpu.errors import ModelError
@@ -53,14 +54,15 @@ def split(
             raise ModelError(f"the size {x.shape[axis]} of axis {axis} does not split into {count} equal parts")
         chunk = ceil_div(x.shape[axis], count)
         lengths = [max(min(chunk, x.shape[axis] - chunk * i), 0) for i in range(count)]
-    if sum(lengths) != x.shape[axis] or any(length < 0 for length in lengths):
+    starts = [0, *itertools.accumulate(lengths, _short_sum)]
+    if starts[-1] != x.shape[axis] or any(length < 0 for length in lengths):
         raise ModelError(f"the lengths {lengths} do not add up to the size {x.shape[axis]} of axis {axis}")
-    start: Dim = 0
-    parts = []
-    for length in lengths:
-        parts.append(views.slice_axis(x, axis, start, length))
-        start += length
-    return tuple(parts)
+    return tuple(views.slice_axis(x, axis, start, length) for start, length in zip(starts, lengths, strict=False))
+
+
+def _short_sum(a: Dim, b: Dim) -> Dim:
+    """A running total of symbols would grow into a formula of them all."""
+    return total if isinstance(total := a + b, int) else tracer().size(total.expr)
 
 
 def _is_chosen_by_cases(bound: Dim) -> bool:

@@ -14,7 +14,8 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim, ceil_div, flatten, product
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import ValueInfo
-from onnxgpu.ops.context import Held, Items, Strings, Value, axis_of, integers, moved, sizes, tensor_of, tracer
+from onnxgpu.ops.context import Held, Strings, Value, axis_of, integers, moved, sizes, tensor_of, tracer
+from onnxgpu.ops.items import Items
 from onnxgpu.ops.registry import op
 
 MOST_SPLIT_PARTS = 16  # that are planned one by one

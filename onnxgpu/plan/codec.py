@@ -10,7 +10,7 @@ import base64
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,10 +57,7 @@ class Codec:
 
     def encode(self, value: object) -> str:
         table = _Table(self._positions, self._fields, self._array_budget)
-        try:
-            table.add([value])  # a list is never shared, so it is the last row
-        except RecursionError:
-            raise CodecError("the plan nests too deeply") from None
+        table.add([value])  # a list is never shared, so it is the last row
         return json.dumps([VERSION, table.rows], separators=(",", ":"))
 
     def decode(self, text: str | bytes) -> Any:
@@ -96,20 +93,38 @@ class _Table:
         self._by_identity: dict[int, tuple[int, object]] = {}  # holding the object keeps its id its own
         self._by_content: dict[Any, int] = {}
 
-    def add(self, value: Any) -> int:
+    def add(self, whole: Any) -> None:
+        """Without recursion, since a plan nests as deeply as it has cuts."""
+        stack: list[tuple[Any, list[Any], Iterator[Any]]] = [(None, [], iter([whole]))]
+        while True:
+            owner, row, items = stack[-1]
+            for item in items:
+                if (number := self._number_of(item)) is None:
+                    tag, parts = self._taken_apart(item)
+                    stack.append((item, [tag], iter(parts)))
+                    break
+                row.append(number)
+            else:
+                stack.pop()
+                if not stack:
+                    return
+                stack[-1][1].append(self._add_row(owner, row))
+
+    def _number_of(self, value: Any) -> int | None:
+        """None for a compound value that has no row yet."""
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or type(value) in (bool, int, float, str):
             return self._shared((type(value), value.hex() if isinstance(value, float) else value), value)
-        if id(value) not in self._by_identity:
-            tag, items = self._taken_apart(value)
-            row = [tag, *map(self.add, items)]
-            if isinstance(value, tuple | frozenset | Expr) or _is_immutable_record(value):
-                number = self._shared(tuple(row), row)
-            else:
-                number = len(self.rows)
-                self.rows.append(row)
-            self._by_identity[id(value)] = number, value
-        return self._by_identity[id(value)][0]
+        return self._by_identity[id(value)][0] if id(value) in self._by_identity else None
+
+    def _add_row(self, value: Any, row: list[Any]) -> int:
+        if isinstance(value, tuple | frozenset | Expr) or _is_immutable_record(value):
+            number = self._shared(tuple(row), row)
+        else:
+            number = len(self.rows)
+            self.rows.append(row)
+        self._by_identity[id(value)] = number, value
+        return number
 
     def _shared(self, content: Any, row: Any) -> int:
         if (number := self._by_content.setdefault(content, len(self.rows))) == len(self.rows):

@@ -113,6 +113,18 @@ class Launch:
         return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer | TensorMap)]
 
     @property
+    def expressions(self) -> list[Expr]:
+        """All of it that may depend on symbols."""
+        found = [
+            self.blocks,
+            *(buffer.nbytes for buffer in self.buffers),
+            *([] if self.flops is None else [self.flops]),
+        ]
+        for x in self.arguments:
+            found += x.sizes if isinstance(x, SizeBlock) else x.expressions if isinstance(x, TensorMap) else ()
+        return found
+
+    @property
     def written(self) -> list[Buffer]:
         return [x.buffer for x in self.arguments if isinstance(x, Pointer) and x.is_written]
 
@@ -172,7 +184,7 @@ class Segment:
     call: Call | None = None
     kept: dict[int, Any] = field(default_factory=dict)  # where later segments find tensors, by their serial numbers
     numbering: int = 0  # a checksum of the tensors that those numbers count
-    free: frozenset[str] = frozenset()  # the input sizes and values that lowering could leave symbolic
+    free: dict[str, bool] = field(default_factory=dict)  # whether lowering could leave each size or value symbolic
     node_notes: dict[str, str] = field(default_factory=dict)  # why a node needs no launch
     remarks: tuple[str, ...] = ()  # optimisations that did not apply, and why
     successors: list[Segment] = field(default_factory=list)
@@ -180,3 +192,9 @@ class Segment:
     @property
     def is_last(self) -> bool:
         return not self.reason
+
+    @property
+    def constants(self) -> list[Buffer]:
+        """Those that must stay on the device once it has run: for its launches, or for later segments."""
+        buffers = [*(x for launch in self.launches for x in launch.buffers), *(x.buffer for x in self.kept.values())]
+        return [x for x in buffers if x.kind == "constant"]

@@ -55,12 +55,13 @@ class _Emitter:
         constant_key: Callable[[NDArray[Any]], str],
     ) -> None:
         self.destinations, self.constant_key = destinations, constant_key
-        self.result = Emitted(storages=dict(in_memory))
+        self.result = Emitted()
         self.storages = self.result.storages
         cone = Cone(list(destinations), in_memory)
         rewrite(cone, options, assumptions, self.result.remarks)
         self.groups = fuse(stages_of(cone, assumptions), destinations, options.allows("fusion"))
         self.needed = {*destinations, *(tensor for group in self.groups for tensor in group.inputs)}
+        self.storages.update((x, in_memory[x]) for x in self.needed if x in in_memory)
         has_free_sizes = any(extent.symbolic for tensor in self.needed for extent in tensor.extents)
         self.context = Context(options, assumptions, self.storages, has_free_sizes)
         self.resolve = self.context.resolver()

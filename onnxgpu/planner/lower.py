@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,9 +20,12 @@ from onnxgpu.ir.sizes import Assumptions, Dim, current
 from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
 from onnxgpu.ir.traverse import walk
 from onnxgpu.loader import Graph, Node, limits
-from onnxgpu.ops.context import Items, Strings, Value, tensors_in, tracing
+from onnxgpu.ops.context import Strings, Value, tensors_in, tracing
+from onnxgpu.ops.items import Items
 from onnxgpu.plan.data import Body
 from onnxgpu.plan.strings import StringTable
+from onnxgpu.planner.formulas import Shortener
+from onnxgpu.planner.liveness import Liveness
 from onnxgpu.planner.repeats import Repeats
 
 MOST_KNOWN_ELEMENTS = 64  # of a tensor that was read at a cut and then counts as known
@@ -30,26 +33,25 @@ RANDOM_STATE = "random state of onnxgpu"  # an input that the executor supplies
 
 
 class Segmenter(Protocol):
-    """What lowering asks of the planner. `live` are the tensors that are still in use."""
+    """What lowering asks of the planner."""
+
+    liveness: Liveness
+
+    def is_free(self, name: str) -> bool:
+        """Whether an input's size or value may stay a symbol."""
 
     def host_value(self, input_name: str, offset: int) -> str | None:
         """The name of an input element's symbol, if the host has the value."""
 
-    def read(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> Sequence[str]:
+    def read(self, wanted: Sequence[Tensor], reason: str) -> Sequence[str]:
         """Cuts to read tensors back, and gives each one's name among the symbols."""
 
     def call(
-        self,
-        node: Node,
-        operands: Sequence[Value],
-        count: int,
-        live: Iterable[Tensor],
-        body: Body | None,
-        is_host: bool,
+        self, node: Node, operands: Sequence[Value], count: int, body: Body | None, is_host: bool
     ) -> tuple[Value, ...]:
         """Cuts for a call, and gives its results."""
 
-    def end_segment(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> None:
+    def end_segment(self, wanted: Sequence[Tensor], reason: str) -> None:
         """Cuts once these tensors are computed, and keeps them on the device."""
 
 
@@ -80,13 +82,13 @@ class Lowering:
 
     def __init__(self, assumptions: Assumptions, segmenter: Segmenter, strings: StringTable, fuses: bool) -> None:
         self.assumptions = assumptions
-        self.free: frozenset[str] = frozenset()  # the input values that may stay symbolic
         self.tensors: list[Tensor] = []  # by serial number
         self.notes: dict[str, str] = {}
         self.numbering = 0  # a checksum of those tensors
         self.generator: Tensor | None = None  # the random state, once a node has asked for it
         self.largest: tuple[int, Node | None] = 0, None  # the bytes of the largest result, and its node
         self._segmenter, self._strings, self._fuses = segmenter, strings, fuses
+        self._liveness, self._shortener = segmenter.liveness, Shortener(assumptions, self._read_formula)
         self._draws: Counter[str] = Counter()
         self._repeats, self._cuts, self._total_draws = Repeats(), 0, 0
         self._frames: list[_Frame] = []
@@ -107,7 +109,8 @@ class Lowering:
     def lower(self, graph: Graph, inputs: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
         nodes = live_nodes(graph, outputs)
         self.notes.update(dict.fromkeys({node.name for node in graph.nodes} - {node.name for node in nodes}, "unused"))
-        frame = _Frame(dict(inputs), graph.constants)
+        frame = _Frame({}, graph.constants)
+        self._define(frame, inputs)
         for step, node in enumerate(nodes):
             frame.last_use.update(dict.fromkeys((*node.inputs, *node.captures, *node.outputs), step))
         frame.last_use.update(dict.fromkeys(outputs, len(nodes)))
@@ -116,15 +119,19 @@ class Lowering:
             with tracing(self):
                 for step, node in enumerate(nodes):
                     results = self._lower_node(node, [self.value(name) if name else None for name in node.inputs])
-                    frame.values.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
+                    self._define(frame, {name: x for name, x in zip(node.outputs, results, strict=False) if name})
                     for name in (*node.inputs, *node.captures, *node.outputs):
-                        if frame.last_use[name] == step:
-                            frame.values.pop(name, None)
+                        if frame.last_use[name] == step and name in frame.values:
+                            self._liveness.dropped.append(frame.values.pop(name))
                 values = [self.value(name) for name in outputs]
         finally:
-            self._frames.pop()
+            self._liveness.dropped += self._frames.pop().values.values()
         self.adopt(_fresh_tensors(values))
         return values
+
+    def _define(self, frame: _Frame, values: Mapping[str, Value]) -> None:
+        frame.values.update(values)
+        self._liveness.held += values.values()
 
     def subgraph(self, graph: Graph, inputs: Sequence[Value], *, is_function_body: bool = False) -> list[Value]:
         if len(inputs) != len(graph.inputs):
@@ -142,7 +149,8 @@ class Lowering:
             if name in frame.values:
                 return frame.values[name]
             if name in frame.constants:
-                return frame.values.setdefault(name, self._constant(frame.constants[name]))
+                self._define(frame, {name: self._constant(frame.constants[name])})
+                return frame.values[name]
         raise ModelError(f"the value {name!r} is used but never defined")
 
     def _constant(self, array: NDArray[Any]) -> Value:
@@ -157,7 +165,7 @@ class Lowering:
         cuts, draws = self._cuts, self._total_draws
         self._nodes.append((node, inputs))
         try:
-            results = ops.apply(node, inputs)
+            results = ops.apply(node, list(map(self._shortener.value, inputs)))
             if not self._fuses and self._origin is None:
                 results = [_apart(x) for x in results]
             tensors = _fresh_tensors(results)
@@ -219,18 +227,25 @@ class Lowering:
         # The node's other small operands are probably wanted next, and would each cost a cut of their own.
         small = (x for x in tensors_in(self._nodes[-1][1]) if _is_small_integer(x) and x is not tensor)
         wanted = [tensor, *dict.fromkeys(x for x in small if not x.is_constant and x.elements is None)]
-        self.adopt([*wanted, *keep])
-        self._cuts += 1
-        reason = f"{self.node} needs a value that is computed on the device"
-        names = self._segmenter.read(wanted, [*keep, *self._live()], reason)
-        values = [
-            tuple(self.assumptions.free_value(value_name(name, i), x.dtype) for i in range(x.size))
-            for x, name in zip(wanted, names, strict=True)
-        ]
+        values = self._read(wanted, keep, "needs a value that is computed on the device")
         for x, elements in zip(wanted, values, strict=True):
             if not x.dtype.is_float and x.is_static and 0 < len(elements) <= MOST_KNOWN_ELEMENTS:
                 x.elements = elements
         return values[0]
+
+    def _read_formula(self, tensor: Tensor) -> Expr:
+        return self._read([tensor], (), "takes a size whose formula has grown too long")[0][0]
+
+    def _read(self, wanted: Sequence[Tensor], keep: Sequence[Tensor], why: str) -> list[tuple[Expr, ...]]:
+        self.adopt([*wanted, *keep])
+        self._cuts += 1
+        self._liveness.held += keep
+        names = self._segmenter.read(wanted, f"{self.node} {why}")
+        self._liveness.dropped += keep
+        return [
+            tuple(self.assumptions.free_value(value_name(name, i), x.dtype) for i in range(x.size))
+            for x, name in zip(wanted, names, strict=True)
+        ]
 
     def call(
         self, operands: Sequence[Value], count: int, *, body: Body | None = None, is_host: bool = False
@@ -238,12 +253,12 @@ class Lowering:
         self.adopt(tensors_in(operands))
         self._cuts += 1
         self.notes[self.node.name] = self._calls[self.node] = "host" if is_host else "call"
-        return self._segmenter.call(self.node, operands, count, list(self._live()), body, is_host)
+        return self._segmenter.call(self.node, operands, count, body, is_host)
 
     def end_segment(self, tensors: Sequence[Tensor], reason: str) -> None:
         self.adopt(tensors)
         self._cuts += 1
-        self._segmenter.end_segment(tensors, list(self._live()), reason)
+        self._segmenter.end_segment(tensors, reason)
 
     def random_state(self) -> tuple[Tensor, int]:
         self.generator = self.generator or Tensor((2,), UINT64, Input(RANDOM_STATE))
@@ -255,7 +270,8 @@ class Lowering:
         """A size that follows from input values stays fixed until one of those has been seen to change."""
         names = {node.attr for node in walk((x,), lambda node: node.symbolic) if node.op == "symbol"}
         for_inputs = names & self._input_values
-        return self.assumptions.size(self.assumptions.pin(x) if for_inputs and for_inputs == names - self.free else x)
+        is_fixed = for_inputs and for_inputs == {name for name in names if not self._segmenter.is_free(name)}
+        return self.assumptions.size(self.assumptions.pin(x) if is_fixed else self._shortener.formula(x))
 
     def _evaluate(self, tensor: Tensor) -> tuple[Expr, ...] | None:
         def input_element(source: Tensor, offset: int) -> Expr | None:
@@ -267,13 +283,9 @@ class Lowering:
 
         return HostEvaluator(input_element).elements(tensor)
 
-    def _live(self) -> Iterator[Tensor]:
-        for frame in self._frames:
-            yield from tensors_in(frame.values.values())
-
 
 def _fresh_tensors(values: Iterable[Value]) -> list[Tensor]:
-    """Of a sequence, only those that lowering has not met in it, or each operator on it would cost its length."""
+    """Of a sequence, only the stretches that lowering has not met, or each operator on it would cost its length."""
     return [x for value in values for x in tensors_in(value.take_fresh() if isinstance(value, Items) else (value,))]
 
 

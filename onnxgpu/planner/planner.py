@@ -95,7 +95,7 @@ class Planner:
             values.update(element_values(name, feeds[name]))
         return values
 
-    def _all_symbols(self, feeds: Mapping[str, Feed]) -> dict[str, Number]:
+    def all_symbols(self, feeds: Mapping[str, Feed]) -> dict[str, Number]:
         """With the values of all inputs, as a plan from elsewhere may have read any."""
         return self.symbols(feeds) | {k: v for item in feeds.items() for k, v in element_values(*item).items()}
 
@@ -151,7 +151,7 @@ class Planner:
         That run's segments ended for these `reasons`, and it came by these values and results. The path stops at the
         first cut that the run did not have.
         """
-        values = {**(read or {}), **self._all_symbols({**feeds, **(results or {})})}
+        values = {**(read or {}), **self.all_symbols({**feeds, **(results or {})})}
         path: list[Segment] = []
 
         def enter(segment: Segment) -> None:
@@ -193,7 +193,7 @@ class Planner:
         return hashlib.sha256(ascii((self._place, signature)).encode()).hexdigest()[:32]
 
     def _take_from_shelf(self, shelf: Shelf, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
-        found = shelf.take(self._place_and(_signature(feeds)), is_specialised, self._all_symbols(feeds))
+        found = shelf.take(self._place_and(_signature(feeds)), is_specialised, self.all_symbols(feeds))
         new = [plan for plan in found if plan.first not in self.first_segments(feeds, is_specialised)]
         for plan in new:
             self._adopt(plan.first, plan.read_inputs, feeds, is_specialised)
@@ -235,7 +235,7 @@ class Planner:
 
     def _take_from_store(self, store: PlanStore, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
         situation = self._situation(feeds, is_specialised)
-        if (found := store.take(situation, self._all_symbols(feeds))) is None:
+        if (found := store.take(situation, self.all_symbols(feeds))) is None:
             return False
         self._adopt(*found, feeds, is_specialised)
         self._situations[found[0]] = situation
@@ -261,8 +261,8 @@ class Planner:
         first = self._first_values
         self._free.update(name for name, value in self.symbols(feeds).items() if first.setdefault(name, value) != value)
 
-    def free_symbols(self, fixed: Mapping[str, Feed]) -> frozenset[str]:
-        return frozenset(self._free.difference(self.symbols(fixed)))
+    def is_free(self, symbol: str) -> bool:
+        return symbol in self._free
 
     def note_read(self, name: str, feed: Feed) -> dict[str, Number]:
         """Planning has asked for an input's values."""

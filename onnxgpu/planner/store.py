@@ -138,7 +138,7 @@ class PlanStore:
     def save(self, situation: str, first: Segment, read_inputs: frozenset[str]) -> None:
         """A plan that cannot be written is made again the next time."""
         with contextlib.suppress(CodecError):
-            label = cache.key_for(repr(first.guards))  # a plan that has grown replaces its earlier self
+            label = cache.key_for(self._codec.encode(first.guards))  # a plan that has grown replaces its earlier self
             conditions, segments = self._codec.encode((first.guards, read_inputs, label)), self._codec.encode(first)
             new = _Stored(situation.encode(), conditions.encode(), segments.encode())
             others = [x for x in self._read() if x.situation != new.situation or label.encode() not in x.conditions]

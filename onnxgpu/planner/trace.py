@@ -12,13 +12,14 @@ from onnxgpu.ir import build
 from onnxgpu.ir.dtypes import BOOL, INT64, STRING, UINT64, DType
 from onnxgpu.ir.expr import Expr, Number, symbol
 from onnxgpu.ir.sizes import Assumptions, Dim, current
-from onnxgpu.ir.tensor import Constant, Input, Map, Tensor
+from onnxgpu.ir.tensor import Constant, Input, Tensor
 from onnxgpu.loader import Node
-from onnxgpu.ops.context import Held, Items, Strings, Value, tensor_of, tensors_in
+from onnxgpu.ops.context import Held, Strings, Value, tensor_of, tensors_in
+from onnxgpu.ops.items import Items
 from onnxgpu.plan.data import Body, BufferKind, Call, Form, Result, Segment
-from onnxgpu.planner.cone import Cone
 from onnxgpu.planner.emit import Destination, Emitted, emit_segment
 from onnxgpu.planner.feed import Feed, element_name, kind_name, shown_name, size_name
+from onnxgpu.planner.liveness import Liveness
 from onnxgpu.planner.lower import RANDOM_STATE, Lowering
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 MOST_SUCCESSORS = 64
 
 _Written = dict[str, Tensor | Strings]  # what a segment writes for the host, by name
+_AMONG_CONSTANTS = Destination("constant", "", is_dense=True)  # its key follows from what computes it
 
 
 class Trace:
@@ -44,10 +46,13 @@ class Trace:
     ) -> None:
         self.planner, self.feeds, self.path, self.run_segment = planner, feeds, path, run
         self.arrived: Mapping[str, Feed] = ChainMap(feeds, results)  # type: ignore[arg-type]
-        self.is_specialised, self.siblings = is_specialised, planner.first_segments(feeds, is_specialised)
+        self.siblings = planner.first_segments(feeds, is_specialised)
         self.assumptions = Assumptions(values)
-        self.lowering = Lowering(self.assumptions, self, planner.strings, planner.options.allows("fusion"))
         self.in_memory: dict[Tensor, Storage] = {}
+        self.liveness = Liveness(self.in_memory)
+        self.lowering = Lowering(self.assumptions, self, planner.strings, planner.options.allows("fusion"))
+        self._fixed = planner.all_symbols(feeds) if is_specialised else {}
+        self._free: dict[str, bool] = {}  # what `is_free` has answered in this segment
         self.unchecked: list[Expr] = []  # what retracing has assumed, for the next new segment to guard
         self._checked: set[Expr] = set()  # by the segments that have been retraced
         self.depth = 0
@@ -73,14 +78,11 @@ class Trace:
         self._finish(emitted, outputs=results, forms=forms)
 
     def _lower(self) -> list[Value]:
-        self._enter_segment()
         return self.lowering.lower(self.planner.graph, self._inputs(self.feeds), self.planner.outputs)
 
-    def _enter_segment(self) -> None:
-        if self.depth < len(self.path):
-            self.lowering.free = self.path[self.depth].free
-        else:
-            self.lowering.free = self.planner.free_symbols(self.feeds if self.is_specialised else {})
+    def is_free(self, name: str) -> bool:
+        earlier = self.path[self.depth].free if self.depth < len(self.path) else {}
+        return self._free.setdefault(name, earlier.get(name, self.planner.is_free(name) and name not in self._fixed))
 
     def _inputs(self, names: Iterable[str]) -> dict[str, Value]:
         declared = {info.name: info.shape for info in (*self.planner.graph.inputs, *self.planner.graph.overridable)}
@@ -88,7 +90,7 @@ class Trace:
 
         def size(input_name: str, axis: int, value: int) -> Dim:
             name = size_name(input_name, axis)
-            if name not in self.lowering.free:
+            if not self.is_free(name):
                 return self.assumptions.fixed(name)
             label = dict(enumerate(declared.get(input_name) or ())).get(axis)
             if (key := (label or axis, value)) not in shared:
@@ -112,33 +114,25 @@ class Trace:
         # This guard comes before any on the values, which exist only if it holds.
         return element_name(input_name, offset) if self.assumptions.fixed(shown_name(input_name)) else None
 
-    def read(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> Sequence[str]:
+    def read(self, wanted: Sequence[Tensor], reason: str) -> Sequence[str]:
         written: _Written = {f"read {self.depth} {number}": x for number, x in enumerate(wanted)}
-        self._cut(written, live, "reads", reason=reason)
-        self._enter_segment()
+        self._cut(written, "reads", reason=reason)
         return list(written)
 
     def call(
-        self,
-        node: Node,
-        operands: Sequence[Value],
-        count: int,
-        live: Iterable[Tensor],
-        body: Body | None,
-        is_host: bool,
+        self, node: Node, operands: Sequence[Value], count: int, body: Body | None, is_host: bool
     ) -> tuple[Value, ...]:
         written: _Written = {}
         forms = tuple(_form(f"operand {self.depth} {i}", x, written, is_operand=True) for i, x in enumerate(operands))
         call = Call(node, tuple(f"{node.name} result {self.depth} {i}" for i in range(count)), body, is_host)
         why = "runs in Python" if is_host else "repeats its body" if body else "works on a sequence of any length"
-        self._cut(written, live, "outputs", reason=f"{node} {why}", call=call, forms=forms)
+        self._cut(written, "outputs", reason=f"{node} {why}", call=call, forms=forms)
         self.planner.observe({name: self.arrived[name] for name in call.results})
         if body is not None and node.op_type == "Loop":  # its count is known only now, as that of NonZero is
             carried = len(operands) - 2 - len(body.captured)
             self.planner.declare_free(size_name(name, 0) for name in call.results[carried:])
         if body is not None:
             self.planner.declare_free(self._axes_like_free_ones(call.results, operands))
-        self._enter_segment()
         for name in call.results:  # first, since the symbols that other guards ask for exist only if these hold
             self.assumptions.fixed(kind_name(name))
         return tuple(self._inputs(call.results).values())
@@ -150,11 +144,10 @@ class Trace:
         shapes = {name: shape for name in results if (shape := self.arrived[name].shape) not in fixed}
         return [size_name(name, axis) for name in shapes for axis, size in enumerate(shapes[name]) if size in free]
 
-    def end_segment(self, wanted: Sequence[Tensor], live: Iterable[Tensor], reason: str) -> None:
-        self._cut({f"result {self.depth} {i}": x for i, x in enumerate(wanted)}, live, "outputs", reason=reason)
-        self._enter_segment()
+    def end_segment(self, wanted: Sequence[Tensor], reason: str) -> None:
+        self._cut({f"result {self.depth} {i}": x for i, x in enumerate(wanted)}, "outputs", reason=reason)
 
-    def _cut(self, written: _Written, live: Iterable[Tensor], field: str, **fields: Any) -> None:
+    def _cut(self, written: _Written, field: str, **fields: Any) -> None:
         """Ends a segment, whose `field` lists what it has written."""
         if self.depth < len(self.path) and self.path[self.depth].reason != fields["reason"]:
             self.path = self.path[: self.depth]  # lowering has gone another way, so the rest is of no use
@@ -166,33 +159,17 @@ class Trace:
             self.lowering.notes.clear()
         else:
             wanted = [tensor_of(x) for x in written.values()]
-            kept = self._worth_keeping(wanted, live)
+            kept = self.liveness.worth_keeping(wanted)
             emitted, fields[field] = self._emit("kept", written, kept)
-            where = {
-                x.serial: emitted.storages[x] for x in (*kept, *wanted) if x in emitted.storages and not x.is_constant
-            }
+            stored = [*kept, *(x for x in wanted if x in emitted.storages and not x.is_constant)]
+            self.liveness.note_stored(stored)
+            where = {x.serial: emitted.storages[x] for x in stored}
             segment = self._finish(emitted, kept=where, numbering=self.lowering.numbering, **fields)
         # An operator may choose its method by the current sizes. Then the numbers differ, and nothing is reused.
         if segment.numbering == self.lowering.numbering:
             self.in_memory.update((self.lowering.tensors[serial], where) for serial, where in segment.kept.items())
-        self.siblings = segment.successors
+        self.siblings, self._free = segment.successors, {}
         self.depth += 1
-
-    def _worth_keeping(self, wanted: Sequence[Tensor], live: Iterable[Tensor]) -> list[Tensor]:
-        """What this segment computes and later ones may read. Anything else that they need, they compute again."""
-        cone = Cone(wanted, self.in_memory)
-        computed = {tensor for primitive in cone.primitives() for tensor in primitive.outputs}
-        kept, seen, pending = [], set(), list(live)
-        while pending:
-            tensor = pending.pop()
-            if tensor in seen or tensor.is_constant or cone.is_given(tensor):
-                continue
-            seen.add(tensor)
-            if tensor in computed and not (isinstance(tensor.primitive, Map) and tensor.primitive.is_free):
-                kept.append(tensor)
-            else:
-                pending.extend(tensor.primitive.inputs)
-        return sorted(kept, key=lambda tensor: tensor.serial or 0)
 
     def _emit(self, kind: BufferKind, written: _Written, kept: Sequence[Tensor]) -> tuple[Emitted, tuple[Result, ...]]:
         destinations: dict[Tensor, Destination] = {}
@@ -205,7 +182,8 @@ class Trace:
             destinations[tensor] = Destination(kind, name, is_dense=True)
         roots = list(destinations)
         for number, tensor in enumerate(kept):
-            destinations.setdefault(tensor, Destination("kept", f"kept {self.depth} {number}", is_dense=False))
+            slot = Destination("kept", f"kept {self.depth} {number}", is_dense=False)
+            destinations.setdefault(tensor, _AMONG_CONSTANTS if tensor.is_constant else slot)
         emitted = self._plan(destinations)
         results = []
         for (name, value), root in zip(written.items(), roots, strict=True):
@@ -223,7 +201,7 @@ class Trace:
             (*self.unchecked, *self.assumptions.take_guards()),
             tuple(emitted.prologue),
             tuple(emitted.launches),
-            free=self.lowering.free,
+            free=self._free,
             node_notes=dict(self.lowering.notes),
             remarks=tuple(emitted.remarks),
             **fields,

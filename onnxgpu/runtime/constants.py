@@ -44,8 +44,7 @@ class Constants:
         self._memory = {}
 
     def missing_for(self, segment: Segment) -> Missing:
-        wanted = {x.key: x for launch in segment.launches for x in launch.buffers if x.kind == "constant"}
-        wanted = {key: buffer for key, buffer in wanted.items() if key not in self._memory}
+        wanted = {x.key: x for x in segment.constants if x.key not in self._memory}
         prologue = self._steps_toward(segment, wanted)
         temporaries: dict[str, Buffer] = {}
         spans: dict[Buffer, tuple[int, int]] = {}
@@ -80,10 +79,12 @@ class Constants:
                 device.upload(kept[key].address, buffer.array)
 
         temporary = device.allocate(missing.temporary_bytes)
-        addresses = {key: memory.address for key, memory in (self._memory | kept).items()}
+        addresses = {key: memory.address for key, memory in kept.items()}
         for launch in missing.prologue:
             for buffer in launch.buffers:
-                if buffer.key not in addresses:
+                if buffer.key in self._memory:
+                    addresses[buffer.key] = self.address(buffer)
+                elif buffer.key not in addresses:
                     addresses[buffer.key] = temporary.address + missing.temporary_offsets[buffer.key]
                     if buffer.array is not None:
                         device.upload(addresses[buffer.key], buffer.array)

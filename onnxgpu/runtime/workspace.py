@@ -106,7 +106,7 @@ class Workspace:
         """Finds memory for a run of the instance, and for inputs that are `arriving`; and gives the run's table."""
         layout, slots = instance.layout, self.slots
         wanted, sizes = (*layout.slots, ARENA, *arriving), (*demand.slot_bytes, demand.arena_bytes, *arriving.values())
-        found = list(map((slots | lent).get, wanted, itertools.repeat(_MISSING)))
+        found = list(map(lent.get, wanted, map(slots.get, wanted, itertools.repeat(_MISSING))))
         if instance.table_memory is None or not all(map(operator.le, sizes, map(_nbytes_of, found))):
             needs = {slot: nbytes for slot, nbytes in zip(wanted, sizes, strict=True) if slot not in lent}
             del found  # what is too small is freed before its successor is allocated
@@ -116,7 +116,7 @@ class Workspace:
                 instance.table_memory = slots.pop(_NEW_TABLE)
             else:
                 self.provide(needs, None, spare)
-            found = list(map((slots | lent).__getitem__, wanted))
+            found = [lent.get(slot) or slots[slot] for slot in wanted]
         addresses = list(map(_address_of, found[: len(layout.slots)]))
         runtime, scratch = self.runtime, demand.offsets + slots[ARENA].address
         return instance.table.contents(runtime.device, values, addresses, scratch, runtime.constants.address)

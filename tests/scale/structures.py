@@ -4,6 +4,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from onnx import TensorProto
 
 import onnxgpu
 from onnxgpu import inspection
@@ -77,6 +78,15 @@ def erased_sequence(count):
     return _of_x([*nodes, node("ConcatFromSequence", f"s{count}", "y", axis=0)])
 
 
+def sequence_changed_in_its_middle(count):
+    nodes = [node("SequenceConstruct", "x x", "s0")]
+    for n in range(count):
+        nodes += [node("SequenceInsert", f"s{n} x i{n}", f"t{n}"), node("SequenceInsert", f"t{n} x i{n}", f"u{n}")]
+        nodes.append(node("SequenceErase", f"u{n} i{n}", f"s{n + 1}"))
+    nodes.append(node("ConcatFromSequence", f"s{count}", "y", axis=0))
+    return _of_x(nodes, **{f"i{n}": i64(n // 2 + 1) for n in range(count)})
+
+
 def sequence_as_output(count):
     nodes, weights = _scaled(count)
     return _of_x([*nodes, node("SequenceConstruct", _names("v", count), "y")], **weights)
@@ -131,9 +141,16 @@ def wide_split(count):
     return Structure(model(nodes, "x"), {"x": random(count, 24)})
 
 
-def _branches(n):
+def split_by_data(count):
+    nodes = [node("Abs", "given", "lengths"), node("Split", "x lengths", _names("v", count))]
+    nodes += [node("Neg", f"v{n}", f"y{n}") for n in range(count)]
+    feeds = {"x": random(count, 8), "given": np.ones(count, np.int64)}
+    return Structure(model(nodes, "x given", _names("y", count)), feeds)
+
+
+def _branches(n, stem="v"):
     return {
-        f"{side}_branch": subgraph([node(op_type, f"v{n}", f"{side}{n}")], "", f"{side}{n}")
+        f"{side}_branch": subgraph([node(op_type, f"{stem}{n}", f"{side}{n}")], "", f"{side}{n}")
         for side, op_type in [("then", "Tanh"), ("else", "Neg")]
     }
 
@@ -163,6 +180,38 @@ def cuts_side_by_side(count):
     return _of_x([*nodes, *(node("NonZero", f"v{n}", f"y{n}") for n in range(count))], _names("y", count), **weights)
 
 
+def cuts_beside_a_sum(count):
+    """Only the last segment computes the sum, which holds on to every value."""
+    nodes, weights = _scaled(count)
+    nodes += [node("Add", f"s{n} v{n}" if n else "x v0", f"s{n + 1}") for n in range(count)]
+    nodes += [node("NonZero", f"v{n}", f"y{n}") for n in range(count)]
+    return _of_x(nodes, f"s{count} {_names('y', count)}", **weights)
+
+
+def cuts_into_a_sequence(count):
+    nodes, weights = _scaled(count)
+    nodes.append(node("SequenceEmpty", "", "s0", dtype=TensorProto.INT64))
+    for n in range(count):
+        nodes += [node("NonZero", f"v{n}", f"y{n}"), node("SequenceInsert", f"s{n} y{n}", f"s{n + 1}")]
+    return _of_x(nodes, f"s{count}", **weights)
+
+
+def cuts_along_a_folded_chain(count):
+    def step(n):
+        chosen = [node("Add", f"x w{n + 1}", f"v{n}"), node("NonZero", f"v{n}", f"y{n}")]
+        return [node("Softmax", f"w{n}", f"w{n + 1}"), *chosen]
+
+    return _of_x([x for n in range(count) for x in step(n)], _names("y", count), w0=random(3, 8))
+
+
+def joined_sizes_from_data(count):
+    nodes, weights = _scaled(count)
+    nodes.append(node("NonZero", "x", "s0"))
+    for n in range(count):
+        nodes += [node("NonZero", f"v{n}", f"y{n}"), node("Concat", f"s{n} y{n}", f"s{n + 1}", axis=1)]
+    return _of_x(nodes, f"s{count}", **weights)
+
+
 def _with_free_rows(count, step, **constants):
     nodes = [node("Neg", "x", "v0"), *(x for n in range(count) for x in step(n))]
     return Structure(model(nodes, {"x": tensor(shape=["rows", 8])}, f"v{count}", **constants), {"x": X}, ("rows",))
@@ -186,11 +235,40 @@ def free_pads_and_slices(count):
     return _with_free_rows(count, step, pads=i64([0, 0, 1, 0]), one=i64([1]), end=i64([2**62]))
 
 
-def free_halvings(count):
-    def step(n):
-        return [node("Slice", f"v{n} zero end zero two", f"h{n}"), node("Concat", f"h{n} x", f"v{n + 1}", axis=0)]
+_HALVING = {"zero": i64([0]), "end": i64([2**62]), "two": i64([2])}
 
-    return _with_free_rows(count, step, zero=i64([0]), end=i64([2**62]), two=i64([2]))
+
+def _halved_and_extended(n, result):
+    return [node("Slice", f"v{n} zero end zero two", f"h{n}"), node("Concat", f"h{n} x", result, axis=0)]
+
+
+def free_halvings(count):
+    return _with_free_rows(count, lambda n: _halved_and_extended(n, f"v{n + 1}"), **_HALVING)
+
+
+def free_halvings_with_cuts(count):
+    def step(n):
+        condition = [node("ReduceMax", f"u{n}", f"m{n}"), node("Greater", f"m{n} low", f"c{n}")]
+        return [*_halved_and_extended(n, f"u{n}"), *condition, node("If", f"c{n}", f"v{n + 1}", **_branches(n, "u"))]
+
+    return _with_free_rows(count, step, low=np.float32(-9), **_HALVING)
+
+
+def size_arithmetic(count):
+    """Each size follows from the one before, and is used."""
+    nodes = [node("Shape", "x", "n0", end=1)]
+    for n in range(count):
+        nodes += [node("Div", f"n{n} two", f"h{n}"), node("Add", f"h{n} n0", f"n{n + 1}")]
+        nodes.append(node("ConstantOfShape", f"n{n + 1}", f"y{n}"))
+    proto = model(nodes, {"x": tensor(shape=["rows", 8])}, _names("y", count), two=i64([2]))
+    return Structure(proto, {"x": X}, ("rows",))
+
+
+def chained_free_inputs(count):
+    declared = {f"x{n}": tensor(shape=[f"rows{n}", 8]) for n in range(count)}
+    nodes = [node("Concat", f"v{n} x{n}" if n else "x0", f"v{n + 1}", axis=0) for n in range(count)]
+    proto = model(nodes, declared, f"v{count}")
+    return Structure(proto, dict.fromkeys(declared, X), tuple(_names("rows", count).split()))
 
 
 def joined_free_inputs(count):
@@ -245,6 +323,13 @@ def unrolled_loops(count):
 def replayed_loops(count):
     body = subgraph([node("Tanh", "state", "next")], "i going state", "going next")
     return _steps(count, lambda n: [node("Loop", f"trips - v{n}", f"v{n + 1}", body=body)], trips=i64(17))
+
+
+def collecting_loops(count):
+    body = subgraph([node("Tanh", "state", "next"), node("Neg", "next", "row")], "i going state", "going next row")
+    nodes = [node("Neg", "x", "v0")]
+    nodes += [node("Loop", f"trips - v{n}", f"v{n + 1} y{n}", body=body) for n in range(count)]
+    return _of_x(nodes, _names("y", count), trips=i64(17))
 
 
 # The first are cheap enough for `make test`. docs/limits.md says why the last grow faster than their count.

@@ -1,0 +1,67 @@
+"""A sequence whose length planning knows."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxgpu.ops.context import Value
+
+MOST_PARTS = 16
+
+
+class Items:
+    """It never changes. It is a shallow tree, so that inserting or erasing copies one path and shares the rest.
+
+    Its parts are all tensors, or all shorter `Items`, which stand for their own: ONNX has no sequence of sequences.
+    """
+
+    def __init__(self, parts: Iterable[Value] = ()) -> None:
+        self.parts = tuple(parts)
+        while len(self.parts) > MOST_PARTS:
+            self.parts = _grouped(self.parts)
+        lengths = (len(x) if isinstance(x, Items) else 1 for x in self.parts)
+        self._starts = tuple(itertools.accumulate(lengths, initial=0))
+        self._is_fresh = True
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, position: int) -> Value:
+        number = bisect.bisect(self._starts, position) - 1
+        part = self.parts[number]
+        return part[position - self._starts[number]] if isinstance(part, Items) else part
+
+    def __iter__(self) -> Iterator[Value]:
+        for part in self.parts:
+            yield from part if isinstance(part, Items) else (part,)
+
+    def inserted(self, position: int, item: Value) -> Items:
+        return Items(self._spliced(position, 0, (item,)))
+
+    def erased(self, position: int) -> Items:
+        return Items(self._spliced(position, 1, ()))
+
+    def take_fresh(self) -> Iterator[Value]:
+        """The items, but for stretches that an earlier call has given, here or in a sequence that shares them."""
+        if self._is_fresh:
+            self._is_fresh = False
+            for part in self.parts:
+                yield from part.take_fresh() if isinstance(part, Items) else (part,)
+
+    def _spliced(self, position: int, removed: int, added: tuple[Value, ...]) -> tuple[Value, ...]:
+        """The parts after the change, which may be one too many."""
+        number = min(bisect.bisect(self._starts, position), len(self.parts)) - 1
+        if self.parts and isinstance(part := self.parts[number], Items):
+            changed = part._spliced(position - self._starts[number], removed, added)
+            position, removed, added = number, 1, _grouped(changed)
+        return (*self.parts[:position], *added, *self.parts[position + removed :])
+
+
+def _grouped(parts: tuple[Value, ...]) -> tuple[Value, ...]:
+    """In groups of about one size, as few as can be."""
+    count = -(-len(parts) // MOST_PARTS)
+    return tuple(Items(parts[len(parts) * n // count : len(parts) * (n + 1) // count]) for n in range(count))
