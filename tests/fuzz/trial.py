@@ -13,6 +13,7 @@ from onnxgpu.codegen import attention, mma, wgmma_tiles
 from onnxgpu.inspection.planning import plan_to_first_cut
 from onnxgpu.loader import load
 from onnxgpu.plan.options import OPTIMISATIONS, Options, Target, target_named
+from onnxgpu.planner import formulas, liveness
 from onnxgpu.planner.feed import Feed
 from onnxgpu.runtime.compilers import HostCompiler, Nvrtc
 from onnxgpu.runtime.wgmma_hazards import hazards
@@ -35,11 +36,12 @@ class Setting:
     tier: str
     tile_seed: int | None = None  # picks any tile that fits, as tuning may, instead of the likeliest
     starts_free: bool = False  # the optimised plan has symbols from its first run, as the plain one always has
+    acts_large: bool = False  # does for a small graph what the planner does only for a very large one
 
     @classmethod
     def for_seed(cls, seed, device, tier=None):
         tiers = TIERS_BY_TURNS["host" if device == "host" else "cuda"]
-        return cls(device, tier or tiers[seed % len(tiers)], seed if seed % 2 else None, seed % 7 < 3)
+        return cls(device, tier or tiers[seed % len(tiers)], seed if seed % 2 else None, seed % 7 < 3, seed % 11 > 8)
 
     @contextlib.contextmanager
     def applied(self):
@@ -47,6 +49,9 @@ class Setting:
         if self.device == "host":
             patches += [mock.patch.object(HostCompiler, "_FLAGS", (*HostCompiler._FLAGS, "-O0"))]
             patches += [mock.patch.object(Target, "best_tier", "mma")]
+        if self.acts_large:
+            patches += [mock.patch.object(formulas, "MOST_FORMULA_PARTS", 3)]
+            patches += [mock.patch.object(liveness, "MOST_REPLANNED_PRIMITIVES", 0)]
         if self.tile_seed is not None:
             for owner, name in (wgmma_tiles, "ranked"), (mma, "ranked"), (attention._Emitter, "tiles"):
                 patches.append(mock.patch.object(owner, name, self._shuffled(getattr(owner, name))))

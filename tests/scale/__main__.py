@@ -8,11 +8,11 @@ from pathlib import Path
 from tests.scale import measure
 from tests.scale.chains import CHAINS
 from tests.scale.excesses import EXCESSES
-from tests.scale.structures import LINEAR, SUPERLINEAR
+from tests.scale.structures import ALL
 
 MOST_REFUSAL_SECONDS = 5
-SHORT_CHAIN, LONG_CHAIN, MOST_GROWTH = 5_000, 50_000, 15
-FEW, MANY, MOST_STRUCTURE_GROWTH = 200, 800, 8
+CHAIN_LENGTHS, STRUCTURE_COUNTS, MOST_GROWTH = (5_000, 50_000), (200, 2_000), 15
+LEAST_BYTES = 2 * 10**6  # that the peak of a process can tell from none
 LARGE_MODEL_BYTES, MOST_LOADING_SHARE = 5 * 10**9, 1.3
 
 
@@ -23,22 +23,23 @@ def refusals(folder, device):
         yield holds, f"{name}: {refusal.seconds:.1f} s, {refusal.peak_bytes / 1e6:,.0f} MB {refusal.problem or ''}"
 
 
+def _growth(name, small, large):
+    time, memory = large[0] / small[0], large[1] / max(small[1], LEAST_BYTES)
+    return (
+        max(time, memory) < MOST_GROWTH,
+        f"{name}: {small[0]:.2f} to {large[0]:.2f} s ({time:.1f} times), "
+        f"{small[1] / 1e6:,.0f} to {large[1] / 1e6:,.0f} MB ({memory:.1f} times)",
+    )
+
+
 def chains(folder, device):
     for kind in CHAINS:
-        short, long = (measure.chain_cost(kind, length, folder) for length in (SHORT_CHAIN, LONG_CHAIN))
-        time, memory = (b / a for a, b in zip(short, long, strict=True))
-        yield (
-            max(time, memory) < MOST_GROWTH,
-            f"{kind}: {short[0]:.1f} to {long[0]:.1f} s ({time:.1f} times), "
-            f"{short[1] / 1e6:,.0f} to {long[1] / 1e6:,.0f} MB ({memory:.1f} times)",
-        )
+        yield _growth(kind, *(measure.chain_cost(kind, length, folder) for length in CHAIN_LENGTHS))
 
 
 def structures(folder, device):
-    for build in (*LINEAR, *SUPERLINEAR):
-        few, many = measure.structure_seconds(build, FEW, MANY)
-        bound = MOST_STRUCTURE_GROWTH if build in LINEAR else MOST_STRUCTURE_GROWTH * MANY / FEW
-        yield many < bound * few, f"{build.__name__}: {few:.2f} to {many:.2f} s ({many / few:.1f} times)"
+    for build in ALL:
+        yield _growth(build.__name__, *(measure.structure_cost(build, count) for count in STRUCTURE_COUNTS))
 
 
 def loading(folder, device):

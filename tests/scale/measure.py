@@ -79,26 +79,30 @@ def _peak_bytes():
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 
 
-def _plan_chain(folder):
-    inspection.inspect(Path(folder, "short.onnx"), {"x": X})
+def _seconds_and_bytes(work):
     seconds, nbytes = time.process_time(), _peak_bytes()
-    assert inspection.inspect(Path(folder, "long.onnx"), {"x": X}).plan.launches
+    work()
     return time.process_time() - seconds, _peak_bytes() - nbytes
 
 
-def structure_seconds(build, *counts):
-    """To load and plan it at each count."""
-    return _cost(_plan_structure, build.__name__, *counts)
+def _plan_chain(folder):
+    def plan(name):
+        assert inspection.inspect(Path(folder, name), {"x": X}).plan.launches
+
+    plan("short.onnx")
+    return _seconds_and_bytes(lambda: plan("long.onnx"))
 
 
-def _plan_structure(name, *counts):
+def structure_cost(build, count):
+    """Seconds and bytes to load and plan it, beyond what a small one has taken."""
+    return _cost(_plan_structure, build.__name__, count)
+
+
+def _plan_structure(name, count):
     os.environ["ONNXGPU_CACHE_PLANS"] = "0"
-    seconds = []
-    for count in 2, *map(int, counts):  # the first pays for what is done only once
-        structure, start = getattr(structures, name)(count), time.process_time()
-        structure.plan()
-        seconds.append(time.process_time() - start)
-    return seconds[1:]
+    build = getattr(structures, name)
+    build(2).plan()
+    return _seconds_and_bytes(build(int(count)).plan)
 
 
 def loading_peak(nbytes, folder, device="host"):

@@ -332,15 +332,16 @@ def collecting_loops(count):
     return _of_x(nodes, _names("y", count), trips=i64(17))
 
 
-# The first are cheap enough for `make test`. docs/limits.md says why the last grow faster than their count.
+# The first are cheap enough for `make test`.
 SMALL = (
-    *(appended_sequence, read_sequence, erased_sequence, sequence_as_output, appending_concats, prepending_concats),
-    *(readers_of_one_value, reductions_of_one_value, inputs_and_outputs, wide_concat, wide_sum, wide_split),
-    *(free_inputs, joined_free_inputs, branches_on_an_input, scatters, unrolled_loops),
+    *(appended_sequence, read_sequence, erased_sequence, sequence_changed_in_its_middle, sequence_as_output),
+    *(appending_concats, prepending_concats, readers_of_one_value, reductions_of_one_value, inputs_and_outputs),
+    *(wide_concat, wide_sum, wide_split, free_inputs, joined_free_inputs, branches_on_an_input, scatters),
+    *(unrolled_loops, cuts_side_by_side, cuts_beside_a_sum, cuts_into_a_sequence, cuts_along_a_folded_chain),
 )
-LINEAR = (
-    *(*SMALL, products_of_one_value, attention_layers, quantized_layers, folded_chain, gathers),
-    *(free_layers, free_concats, free_pads_and_slices, branches_on_data, sizes_from_data, replayed_loops),
-    long_lives,
+ALL = (
+    *(*SMALL, products_of_one_value, attention_layers, quantized_layers, folded_chain, gathers, long_lives),
+    *(free_layers, free_concats, free_pads_and_slices, free_halvings, size_arithmetic, chained_free_inputs),
+    *(branches_on_data, sizes_from_data, joined_sizes_from_data, split_by_data, free_halvings_with_cuts),
+    *(replayed_loops, collecting_loops),
 )
-SUPERLINEAR = (cuts_side_by_side, free_halvings)
