@@ -127,6 +127,13 @@ def test_misuse_is_named(nodes, message, device):
         Checked(model(nodes, "x"), device).run(None, {"x": random(2)})
 
 
+def test_sequence_map_makes_no_sequence_of_sequences(device):
+    body = subgraph([node("SequenceConstruct", "item item", "pair")], "item", "pair")
+    nodes = [node("SequenceConstruct", "x x", "s"), node("SequenceMap", "s", "y", body=body)]
+    with pytest.raises(onnxgpu.ModelError, match=r"SequenceMap.*takes a tensor"):
+        Checked(model(nodes, "x"), device).run(None, {"x": random(2)})
+
+
 def test_sequences_that_follow_from_one_leave_each_other_as_they_are(device):
     steps = [
         ("SequenceConstruct", "a b", "ab"),

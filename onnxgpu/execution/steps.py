@@ -92,7 +92,7 @@ class StepFinder:
         if segment is None:
             return None
         step = self.prepare(segment, values)
-        if len(self._remembered) >= MOST_REMEMBERED_STEPS:
+        if len(self._remembered) >= self._workspace.room(MOST_REMEMBERED_STEPS):
             self.forget()
         self._remembered[key] = step
         return step

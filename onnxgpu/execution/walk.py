@@ -124,7 +124,7 @@ class Execution:
         steps: list[Step] = []
         candidates = self.planner.first_segments(feeds, self._is_specialised)
         while (step := self._finder.find(candidates, values)) is not None:
-            steps.append(self._execute(step, values))
+            self._execute(step, values, steps)
             if step.instance.segment.is_last:
                 return steps
             candidates = step.instance.segment.successors
@@ -132,7 +132,7 @@ class Execution:
             return self._run_segments()
 
         def run_new(segment: Segment) -> None:
-            steps.append(self._execute(self._finder.prepare(segment, values), values))
+            self._execute(self._finder.prepare(segment, values), values, steps)
 
         path = [step.instance.segment for step in steps]
         self.runtime.statistics.plans += 1
@@ -188,7 +188,9 @@ class Execution:
         is_whole = step.formulas.is_plain and step.instance.layout.may_move and step.instance.segment.is_last
         return self._lends_outputs and is_whole and not self.runtime.device.has_shared_memory
 
-    def _execute(self, step: Step, values: dict[str, Number]) -> Step:
+    def _execute(self, step: Step, values: dict[str, Number], steps: list[Step]) -> None:
+        steps.append(step)
+        self.workspace.longest_run = max(self.workspace.longest_run, len(steps))
         if self._lends_outputs or step.generation != self.workspace.generation:
             self._place(step)
         if self.operands.waiting:
@@ -208,7 +210,6 @@ class Execution:
             results = self.operands.put(dict(zip(call.results, returned, strict=True)))
             self.operands.results.update(results)
             values.update(self.planner.result_symbols(results))
-        return step
 
     @property
     def outputs(self) -> Outputs:

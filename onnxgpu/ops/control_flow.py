@@ -224,4 +224,4 @@ def sequence_map(*inputs: Value, body: Graph) -> tuple[Value, ...]:
     if any(isinstance(x, Held) for x in inputs) or len(lengths) != 1 or not _unrolls(body, count := lengths.pop()):
         return _repeat(body, inputs, inputs, len(body.outputs))
     steps = [tracer().subgraph(body, [x[i] if isinstance(x, Items) else x for x in inputs]) for i in range(count)]
-    return tuple(map(Items, zip(*steps, strict=True)))
+    return tuple(Items(moved(x, lambda x: x) for x in column) for column in zip(*steps, strict=True))

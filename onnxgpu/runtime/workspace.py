@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from onnxgpu.errors import OutOfMemoryError
@@ -19,6 +20,7 @@ _NEW_TABLE: Slot = ("table", "")
 _MISSING = Memory(0, -1, None)
 _address_of, _nbytes_of = operator.attrgetter("address"), operator.attrgetter("nbytes")
 MOST_INSTANCES = 256
+_RUNS_OF_ROOM = 4
 
 
 class Workspace:
@@ -28,8 +30,10 @@ class Workspace:
         self.runtime = runtime
         self.slots: dict[Slot, Memory] = {}
         self.generation = 0
+        self.longest_run = 0  # in segments
         self._layouts: weakref.WeakKeyDictionary[Segment, Layout] = weakref.WeakKeyDictionary()
-        self._instances: list[Instance] = []
+        self._instances: deque[Instance] = deque()  # the oldest first
+        self._instances_of: dict[Segment, list[Instance]] = {}
 
     def reserve(self, slot: Slot, nbytes: int) -> Memory:
         """Growing loses the contents."""
@@ -71,7 +75,7 @@ class Workspace:
         """Frees everything now, even what a traceback or a cycle still refers to."""
         for instance in self._instances:
             instance.close()
-        self.slots, self._instances, self._layouts = {}, [], weakref.WeakKeyDictionary()
+        self.slots, self._instances, self._instances_of, self._layouts = {}, deque(), {}, weakref.WeakKeyDictionary()
         self.generation += 1
 
     def _free(self, slots: Sequence[Slot]) -> None:
@@ -81,14 +85,23 @@ class Workspace:
             for slot in in_use:
                 del self.slots[slot]
 
+    def room(self, usual: int) -> int:
+        """How many to remember of something that each segment of a run needs: never so few that a run evicts itself."""
+        return max(usual, _RUNS_OF_ROOM * self.longest_run)
+
     def instance(self, segment: Segment, values: Values) -> Instance:
-        for instance in reversed(self._instances):
-            if instance.segment is segment and instance.capacity.admits(values):
+        for instance in reversed(self._instances_of.get(segment, ())):
+            if instance.capacity.admits(values):
                 return instance
         if segment not in self._layouts:
             self._layouts[segment] = Layout(segment, self.runtime.options.allows("reuse"))
         instance = Instance(self.runtime, segment, self._layouts[segment], values)
-        self._instances = [*self._instances[1 - MOST_INSTANCES :], instance]
+        self._instances.append(instance)
+        self._instances_of.setdefault(segment, []).append(instance)
+        if len(self._instances) > self.room(MOST_INSTANCES):
+            oldest = self._instances.popleft().segment
+            if others := self._instances_of.pop(oldest)[1:]:
+                self._instances_of[oldest] = others
         return instance
 
     def demand(self, instance: Instance, values: Values) -> Demand:

@@ -1,5 +1,6 @@
 """What the planner does to stay linear gives right answers: short formulas, kept constants, and many cuts."""
 
+import operator
 import random as chance
 import sys
 
@@ -8,8 +9,10 @@ import pytest
 from onnx import TensorProto
 
 import onnxgpu
+from onnxgpu.execution import steps
 from onnxgpu.ops.items import MOST_PARTS, Items
 from onnxgpu.planner.formulas import MOST_FORMULA_PARTS
+from onnxgpu.runtime import workspace
 from tests.bundles.support import check_served, saved
 from tests.graphs import node, random
 from tests.scale import structures
@@ -106,6 +109,28 @@ def test_a_segment_holds_only_the_symbols_that_it_uses(build, device):
         session.check(**feeds)
         assert max(len(step.values) for step in session._execution.steps[:-1]) < 10
         assert max(len(segment.free) for segment in segments_of(session)) < 10
+
+
+def test_a_run_of_many_segments_evicts_none_of_its_own(device, monkeypatch):
+    monkeypatch.setattr(workspace, "MOST_INSTANCES", 2)
+    monkeypatch.setattr(steps, "MOST_REMEMBERED_STEPS", 2)
+    proto, feeds, _ = structures.sizes_from_data(10)
+    with Checked(proto, device) as session:
+        for _ in range(2):
+            session.check(**feeds)
+        warm, taken = session.work, session._execution.steps
+        session.check(**feeds)
+        assert session.work == warm and all(map(operator.is_, session._execution.steps, taken))
+
+
+def test_the_oldest_instances_make_room(device, monkeypatch):
+    monkeypatch.setattr(workspace, "MOST_INSTANCES", 4)
+    proto = model([node("Neg", "x", "y")], {"x": tensor(shape=["rows", 1024])})
+    with Checked(proto, device, dynamic=["rows"]) as session:
+        for rows in 1, 3, 600, 1100, 2100, 4100, 8200, 1, 600:
+            session.check(x=random(rows, 1024))
+        held = session._execution.workspace
+        assert len(held._instances) == sum(map(len, held._instances_of.values())) == 4
 
 
 def test_a_plan_with_more_cuts_than_python_recurses_is_stored_and_bundled(device, tmp_path, monkeypatch):
