@@ -178,6 +178,18 @@ def test_buffers_of_earlier_runs_give_way_to_other_calls(way, device):
         check_session(session, FILLED, small)
 
 
+def test_buffers_of_earlier_runs_give_way_to_the_copies_for_a_swap(device):
+    two = model([node("Sub", "a b", "y")], "a b")
+    with onnxgpu.Session(two, device=device, memory_limit=130_000) as session:
+        a, b = (session.to_device(random(4000, seed=seed)) for seed in (0, 1))
+        binding, wanted = session.bind({"a": a, "b": b}), b.numpy() - a.numpy()
+        check_session(session, two, {"a": random(6000), "b": random(6000, seed=1)})
+        assert used(session) + a.nbytes > 130_000
+        binding.write({"a": b, "b": a})
+        binding.run()
+        np.testing.assert_array_equal(binding.read()[0], wanted)
+
+
 def test_a_terabyte_is_refused_with_the_bytes_needed_and_free(device):
     with onnxgpu.Session(FILLED, device=device) as session:
         with pytest.raises(onnxgpu.OutOfMemoryError, match=r"has [\d,]+ bytes free, and 1,099,511,\d+,\d+ are needed"):

@@ -22,6 +22,7 @@ from onnxgpu.runtime.instance import Instance
 from onnxgpu.runtime.workspace import Workspace
 
 MOST_REMEMBERED_STEPS = 1024
+MOST_REMEMBERED_CHOICES = 64
 
 
 class Formulas:
@@ -84,6 +85,8 @@ class StepFinder:
 
     def find(self, candidates: list[Segment], values: dict[str, Number]) -> Step | None:
         if (symbols := self._symbols.get(choice := tuple(candidates))) is None:
+            if len(self._symbols) >= self._workspace.room(MOST_REMEMBERED_CHOICES):
+                self._symbols = {}
             symbols = self._symbols[choice] = list({name for x in choice for name in _formulas(x).symbols})
         key = (choice, *map(values.get, symbols))
         if (step := self._remembered.get(key)) is not None:
@@ -93,7 +96,7 @@ class StepFinder:
             return None
         step = self.prepare(segment, values)
         if len(self._remembered) >= self._workspace.room(MOST_REMEMBERED_STEPS):
-            self.forget()
+            self._remembered = {}
         self._remembered[key] = step
         return step
 

@@ -51,6 +51,7 @@ class Trace:
         self.in_memory: dict[Tensor, Storage] = {}
         self.liveness = Liveness(self.in_memory)
         self.lowering = Lowering(self.assumptions, self, planner.strings, planner.options.allows("fusion"))
+        self._declared = {info.name: info.shape for info in (*planner.graph.inputs, *planner.graph.overridable)}
         self._fixed = planner.all_symbols(feeds) if is_specialised else {}
         self._free: dict[str, bool] = {}  # what `is_free` has answered in this segment
         self.unchecked: list[Expr] = []  # what retracing has assumed, for the next new segment to guard
@@ -85,14 +86,13 @@ class Trace:
         return self._free.setdefault(name, earlier.get(name, self.planner.is_free(name) and name not in self._fixed))
 
     def _inputs(self, names: Iterable[str]) -> dict[str, Value]:
-        declared = {info.name: info.shape for info in (*self.planner.graph.inputs, *self.planner.graph.overridable)}
         shared: dict[tuple[Any, int], tuple[str, Dim]] = {}
 
         def size(input_name: str, axis: int, value: int) -> Dim:
             name = size_name(input_name, axis)
             if not self.is_free(name):
                 return self.assumptions.fixed(name)
-            label = dict(enumerate(declared.get(input_name) or ())).get(axis)
+            label = dict(enumerate(self._declared.get(input_name) or ())).get(axis)
             if (key := (label or axis, value)) not in shared:
                 shared[key] = name, self.assumptions.free_size(name)
             self.assumptions.holds(symbol(name).eq(symbol(shared[key][0])))

@@ -1,8 +1,10 @@
 """What the planner does to stay linear gives right answers: short formulas, kept constants, and many cuts."""
 
+import gc
 import operator
 import random as chance
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from onnx import TensorProto
 import onnxgpu
 from onnxgpu.execution import steps
 from onnxgpu.ops.items import MOST_PARTS, Items
+from onnxgpu.planner import trace
 from onnxgpu.planner.formulas import MOST_FORMULA_PARTS
 from onnxgpu.runtime import workspace
 from tests.bundles.support import check_served, saved
@@ -131,6 +134,19 @@ def test_the_oldest_instances_make_room(device, monkeypatch):
             session.check(x=random(rows, 1024))
         held = session._execution.workspace
         assert len(held._instances) == sum(map(len, held._instances_of.values())) == 4
+
+
+def test_a_model_that_needs_a_plan_for_each_run_lets_go_of_the_old_ones(device, monkeypatch):
+    for owner, name in (workspace, "MOST_INSTANCES"), (steps, "MOST_REMEMBERED_CHOICES"), (trace, "MOST_SUCCESSORS"):
+        monkeypatch.setattr(owner, name, 2)
+    nodes = [node("SequenceConstruct", "x " * 20, "s"), node("SequenceAt", "s at", "item"), node("Neg", "item", "y")]
+    planned = weakref.WeakSet()
+    with Checked(model(nodes, "x at"), device) as session:
+        for at in range(20):
+            session.check(x=random(3), at=i64(at))
+            planned.update(segments_of(session))
+        gc.collect()
+        assert session.statistics.plans == 20 and len(planned) < 8
 
 
 def test_a_plan_with_more_cuts_than_python_recurses_is_stored_and_bundled(device, tmp_path, monkeypatch):
