@@ -1,6 +1,8 @@
 """Measures what docs/limits.md states, and exits with 1 if a bound does not hold."""
 
 import argparse
+import functools
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +14,7 @@ from tests.scale.structures import ALL
 
 MOST_REFUSAL_SECONDS = 5
 CHAIN_LENGTHS, STRUCTURE_COUNTS, MOST_GROWTH = (5_000, 50_000), (200, 2_000), 15
+MOST_TRIES = 3
 LEAST_BYTES = 2 * 10**6  # that the peak of a process can tell from none
 LARGE_MODEL_BYTES, MOST_LOADING_SHARE = 5 * 10**9, 1.3
 
@@ -23,8 +26,16 @@ def refusals(folder, device):
         yield holds, f"{name}: {refusal.seconds:.1f} s, {refusal.peak_bytes / 1e6:,.0f} MB {refusal.problem or ''}"
 
 
-def _growth(name, small, large):
-    time, memory = large[0] / small[0], large[1] / max(small[1], LEAST_BYTES)
+def growth(name, cost_at, sizes):
+    """A busy machine only adds time, and up to half of it. So after a miss, each size's least figures count."""
+    small = large = (math.inf, math.inf)
+    for _ in range(MOST_TRIES):
+        small, large = (
+            tuple(map(min, least, cost_at(size))) for least, size in zip((small, large), sizes, strict=True)
+        )
+        time, memory = large[0] / small[0], large[1] / max(small[1], LEAST_BYTES)
+        if time < MOST_GROWTH:
+            break
     return (
         max(time, memory) < MOST_GROWTH,
         f"{name}: {small[0]:.2f} to {large[0]:.2f} s ({time:.1f} times), "
@@ -34,12 +45,12 @@ def _growth(name, small, large):
 
 def chains(folder, device):
     for kind in CHAINS:
-        yield _growth(kind, *(measure.chain_cost(kind, length, folder) for length in CHAIN_LENGTHS))
+        yield growth(kind, functools.partial(measure.chain_cost, kind, folder=folder), CHAIN_LENGTHS)
 
 
 def structures(folder, device):
     for build in ALL:
-        yield _growth(build.__name__, *(measure.structure_cost(build, count) for count in STRUCTURE_COUNTS))
+        yield growth(build.__name__, functools.partial(measure.structure_cost, build), STRUCTURE_COUNTS)
 
 
 def loading(folder, device):

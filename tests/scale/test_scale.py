@@ -25,6 +25,7 @@ from onnxgpu.loader.graph import all_nodes
 from onnxgpu.planner.inline import MOST_NESTED_MASKS
 from tests.conformance.workers import run_all
 from tests.graphs import check, model_of, node
+from tests.scale import __main__ as bounds
 from tests.scale import excesses, measure, structures
 from tests.scale.chains import CHAINS, X, chain
 
@@ -101,6 +102,14 @@ def test_no_function_is_called_much_more_than_in_proportion_to_a_structure(build
     calls(2)
     few, many = calls(17), calls(51)
     assert {function: (few[function], n) for function, n in many.items() if n > 5 * few[function] + 400} == {}
+
+
+@pytest.mark.parametrize(("time_power", "memory_power", "holds"), [(1, 1, True), (1.2, 1, False), (1, 1.2, False)])
+def test_the_bound_on_growth_fails_what_is_more_than_linear(time_power, memory_power, holds):
+    def cost_at(size):
+        return size**time_power, 10**5 * size**memory_power
+
+    assert bounds.growth("planted", cost_at, bounds.STRUCTURE_COUNTS)[0] is holds
 
 
 def test_a_size_may_be_the_sum_of_thousands():
