@@ -58,7 +58,7 @@ def fuzz(arguments):
             verdicts[outcome.verdict] += 1
             features.update(outcome.features), kernels.update(outcome.kernels)
             if outcome.report:
-                print(f"seed {seed} fails: {outcome.report}", flush=True)
+                print(f"seed {seed} {outcome.verdict}: {outcome.report}", flush=True)
     print(f"graphs by feature: {_listed(features)}\ngraphs by kernel: {_listed(kernels)}")
     print(f"{_listed(verdicts)} in {time.monotonic() - start:.0f} s")
     return verdicts["passed"] > 0 and not verdicts["failed"]

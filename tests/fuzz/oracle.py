@@ -14,7 +14,7 @@ from onnxgpu.validation.rounding import Rounding
 MARGIN = 8  # over the error of the graph in its own precision, against float64
 LEAST_ERROR = {"float32": 2e-6, "float16": 5e-4}
 LOOSEST = 0.2
-TRIALS = 2
+TRIALS, FURTHER_TRIALS = 2, 64
 _EXACT_IN_FLOAT32 = ("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "QLinearConv")  # as they are generated
 
 
@@ -52,6 +52,15 @@ class Oracle:
                 if mismatch := self.answers[run].mismatch(outputs, theirs[run]):
                     return f"in run {run}, against {label}, {mismatch}"
         return None
+
+    def is_missed_by_rounding_alone(self):
+        """Whether the reference fails its own tolerance: the first trials can miss a near tie, as in a sharp softmax."""
+        runs = (
+            (run, evaluate(self.model, feeds, runner=Rounding(self.sample.precision, seed)).outputs)
+            for seed in range(TRIALS, TRIALS + FURTHER_TRIALS)
+            for run, feeds in enumerate(self.feeds)
+        )
+        return self.mismatch(runs, {"float64": self.references["float64"]}) is not None
 
     def _answers(self, feeds, usual):
         wide = evaluate(self.model, feeds, runner=_in_float64).outputs

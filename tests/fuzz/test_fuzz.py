@@ -34,7 +34,8 @@ def test_a_seed_gives_one_graph():
 
 def first_failing(setting):
     for sample in map(small, SEEDS):
-        if failure := first_failure(Oracle(sample), setting, ["optimised"]):
+        if failure := first_failure(oracle := Oracle(sample), setting, ["optimised"]):
+            assert not oracle.is_missed_by_rounding_alone()
             return sample, failure
     pytest.fail("the planted fault went unseen")
 
@@ -59,6 +60,11 @@ def test_a_wrong_stride_is_caught_and_shrunk(monkeypatch):
     sample, failure = shrink(*first_failing(setting), setting)
     assert failure.kind == "mismatch"
     assert len(sample.live_nodes) == 1
+
+
+def test_a_near_tie_that_the_first_trials_miss_is_told_from_a_fault():
+    """Two attention scores near 365 differ by 1.3, where float16 has steps of 0.25."""
+    assert Oracle(generate(40177, is_large=True)).is_missed_by_rounding_alone()
 
 
 def exiting_on_two():

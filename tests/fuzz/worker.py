@@ -58,6 +58,8 @@ def fuzz(seed, device, arguments):
     reached = frozenset(features | sample.features), frozenset().union(*map(kinds_of, kernels))
     if failure is None:
         return Outcome("passed", *reached)
+    if failure.kind == "mismatch" and oracle.is_missed_by_rounding_alone():
+        return Outcome("undecidable", report=f"the reference misses the tolerance too\n{failure.detail}")
     if not arguments.no_shrink and failure.kind != "DeviceError":  # after which every run fails
         sample, failure = shrink(sample, failure, setting)
     if arguments.save:
