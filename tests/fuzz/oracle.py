@@ -54,7 +54,7 @@ class Oracle:
         return None
 
     def is_missed_by_rounding_alone(self):
-        """Whether the reference fails its own tolerance: the first trials can miss a near tie, as in a sharp softmax."""
+        """Whether the reference fails its own tolerance: the first trials can miss a near tie in a softmax."""
         runs = (
             (run, evaluate(self.model, feeds, runner=Rounding(self.sample.precision, seed)).outputs)
             for seed in range(TRIALS, TRIALS + FURTHER_TRIALS)
