@@ -45,6 +45,23 @@ def test_no_plan_depends_on_the_length_of_an_input_sequence(device):
         session.run(None, {"s": [random(1, 1, 3)], "x": x, "at": i64(0)})
 
 
+@pytest.mark.parametrize("length", [1, 16, 256])
+def test_an_edited_input_sequence_serves_every_reader(length, device):
+    nodes = [
+        *EDITS,
+        node("SequenceErase", "inserted at", "restored"),
+        node("SequenceMap", "restored s", "sums", body=subgraph([node("Add", "a b", "c")], "a b", "c")),
+    ]
+    inputs = {"s": sequence(), "x": tensor(), "at": tensor(np.int64)}
+    session = Checked(model(nodes, inputs, "inserted shorter item length joined restored sums"), device)
+    for at in 0, length // 2, length - 1:
+        feeds = {"s": items(*[1] * length), "x": -random(2, 1, 3), "at": i64(at)}
+        session.check(**feeds)
+    inserted, *_ = session.run(None, feeds | {"s": list(map(session.to_device, feeds["s"]))})
+    assert type(inserted) is list
+    assert_same_value([item.numpy() for item in inserted], [*feeds["s"][:at], feeds["x"], *feeds["s"][at:]])
+
+
 def test_a_loop_appends_to_a_sequence(device):
     nodes = [node("Identity", "going", "still"), node("Neg", "v", "next"), node("SequenceInsert", "s next", "longer")]
     body = subgraph(nodes, "i going v s", "still next longer")
@@ -127,11 +144,13 @@ def test_misuse_is_named(nodes, message, device):
         Checked(model(nodes, "x"), device).run(None, {"x": random(2)})
 
 
-def test_sequence_map_makes_no_sequence_of_sequences(device):
+@pytest.mark.parametrize("mapped", ["made", "given"])
+def test_sequence_map_makes_no_sequence_of_sequences(mapped, device):
     body = subgraph([node("SequenceConstruct", "item item", "pair")], "item", "pair")
-    nodes = [node("SequenceConstruct", "x x", "s"), node("SequenceMap", "s", "y", body=body)]
+    nodes = [node("SequenceConstruct", "x x", "made"), node("SequenceMap", mapped, "y", body=body)]
+    session = Checked(model(nodes, {"x": tensor(), "given": sequence()}), device)
     with pytest.raises(onnxgpu.ModelError, match=r"SequenceMap.*takes a tensor"):
-        Checked(model(nodes, "x"), device).run(None, {"x": random(2)})
+        session.run(None, {"x": random(2), "given": [random(2)]})
 
 
 def test_sequences_that_follow_from_one_leave_each_other_as_they_are(device):

@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
+from onnxgpu.ops.items import Items
 from onnxgpu.runtime.arrays import Borrowed, DeviceArray
 from onnxgpu.runtime.common import Runtime
 from onnxgpu.runtime.copies import copy_all
 from onnxgpu.runtime.memory import Memory
 
 Array: TypeAlias = NDArray[Any] | Borrowed  # strings are always on the host
-# A list is a sequence. It is never changed, and its arrays own their memory, which no run overwrites.
-Datum: TypeAlias = "Array | list[Datum] | dict[Any, Any] | None"
+# A sequence is a list, or `Items` once it has been edited, since a run holds on to every version. It is never changed,
+# and its arrays own their memory, which no run overwrites.
+Datum: TypeAlias = "Array | list[Datum] | Items[Datum] | dict[Any, Any] | None"
 
 
 def as_array(value: Datum) -> Array:
@@ -37,7 +39,7 @@ def is_on_device(value: Datum) -> bool:
 
 
 def _copied(value: Datum, copy_array: Callable[[Array], Any]) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | Items):
         return [_copied(item, copy_array) for item in value]
     return None if value is None else dict(value) if isinstance(value, dict) else copy_array(value)
 

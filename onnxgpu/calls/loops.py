@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnxgpu.calls.data import Array, Datum, Mover, as_array, dtype_of
 from onnxgpu.errors import InputError, ModelError
 from onnxgpu.ir.dtypes import STRING
+from onnxgpu.ops.items import Items
 from onnxgpu.plan.data import Call
 from onnxgpu.planner.feed import MOST_HOST_ELEMENTS, Feed
 from onnxgpu.runtime.arrays import Borrowed
@@ -158,14 +159,14 @@ def scan(execution: Execution, call: Call, operands: Sequence[Datum]) -> list[Da
 
 def sequence_map(execution: Execution, call: Call, operands: Sequence[Datum]) -> list[Datum]:
     body = _Body(execution, call, operands)
-    lengths = [len(x) for x in body.operands if isinstance(x, list)]
+    lengths = [len(x) for x in body.operands if isinstance(x, list | Items)]
     if len(set(lengths)) != 1:
         raise InputError(f"its sequences must be equally long, not {lengths}")
     columns: list[list[Datum]] = [[] for _ in call.results]
     for position in range(lengths[0]):
-        results = body.run([x[position] if isinstance(x, list) else x for x in body.operands])
+        results = body.run([x[position] if isinstance(x, list | Items) else x for x in body.operands])
         for column, item in zip(columns, results, strict=True):
-            column.append(execution.mover.owned(item))
+            column.append(execution.mover.owned(as_array(item)))
     return list(columns)
 
 

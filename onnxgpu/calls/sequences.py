@@ -12,6 +12,7 @@ import numpy as np
 from onnxgpu.calls.data import Array, Datum, Mover, as_array, dtype_of
 from onnxgpu.errors import ModelError
 from onnxgpu.ir.dtypes import STRING
+from onnxgpu.ops.items import Items
 from onnxgpu.ops.sequences import joined_shape, position_in, split_lengths
 from onnxgpu.plan.data import Call
 from onnxgpu.runtime.arrays import Borrowed
@@ -20,10 +21,14 @@ if TYPE_CHECKING:
     from onnxgpu.execution import Execution
 
 
-def _items(value: Datum) -> list[Datum]:
-    if not isinstance(value, list):
+def _items(value: Datum) -> list[Datum] | Items[Datum]:
+    if not isinstance(value, list | Items):
         raise ModelError("it takes a sequence where it is given a map")
     return value
+
+
+def _editable(value: Datum) -> Items[Datum]:
+    return value if isinstance(value, Items) else Items(_items(value))
 
 
 def length(execution: Execution, call: Call, operands: Sequence[Datum]) -> list[Datum]:
@@ -36,19 +41,19 @@ def at(execution: Execution, call: Call, operands: Sequence[Datum]) -> list[Datu
 
 
 def insert(execution: Execution, call: Call, operands: Sequence[Datum]) -> list[Datum]:
-    items, item, position = _items(operands[0]), as_array(operands[1]), operands[2]
+    items, item, position = _editable(operands[0]), as_array(operands[1]), operands[2]
     if items and dtype_of(as_array(items[0])) is not dtype_of(item):
         raise ModelError("the tensors of a sequence must have one type")
     place = position_in(
         len(items), len(items) if position is None else execution.mover.number(position), may_append=True
     )
-    return [[*items[:place], execution.mover.owned(item), *items[place:]]]
+    return [items.inserted(place, execution.mover.owned(item))]
 
 
 def erase(execution: Execution, call: Call, operands: Sequence[Datum]) -> list[Datum]:
-    items, position = _items(operands[0]), operands[1]
+    items, position = _editable(operands[0]), operands[1]
     place = position_in(len(items), -1 if position is None else execution.mover.number(position))
-    return [[*items[:place], *items[place + 1 :]]]
+    return [items.erased(place)]
 
 
 def _part(x: Array, axis: int, start: int, count: int | None) -> Array:

@@ -34,7 +34,7 @@ class Held:
 
 
 # An optional is its value, or None, as an omitted input is.
-Value: TypeAlias = "Tensor | Strings | Held | Items | None"
+Value: TypeAlias = "Tensor | Strings | Held | Items[Value] | None"
 Integers: TypeAlias = Tensor | Sequence[int]  # many operands were attributes in older opsets
 
 

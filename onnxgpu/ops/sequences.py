@@ -27,13 +27,13 @@ def position_in(length: int, position: int, *, may_append: bool = False) -> int:
     return position + length if position < 0 else position
 
 
-def _position(items: Items, position: Value, *, may_append: bool = False) -> int:
+def _position(items: Items[Value], position: Value, *, may_append: bool = False) -> int:
     if tensor_of(position).size != 1:
         raise ModelError("its position must have one element")
     return position_in(len(items), integers(tensor_of(position))[0], may_append=may_append)
 
 
-def _items(sequence: Value) -> Items:
+def _items(sequence: Value) -> Items[Value]:
     if not isinstance(sequence, Items):
         raise ModelError(f"it takes a sequence where it is given {'no value' if sequence is None else 'a tensor'}")
     return sequence

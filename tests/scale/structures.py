@@ -10,7 +10,7 @@ import onnxgpu
 from onnxgpu import inspection
 from onnxgpu.runtime.host import HostDevice
 from tests.graphs import node, random
-from tests.subgraphs import i64, model, subgraph, tensor
+from tests.subgraphs import i64, model, sequence, subgraph, tensor
 
 X = random(3, 8)
 
@@ -90,6 +90,25 @@ def sequence_changed_in_its_middle(count):
 def sequence_as_output(count):
     nodes, weights = _scaled(count)
     return _of_x([*nodes, node("SequenceConstruct", _names("v", count), "y")], **weights)
+
+
+def _of_a_sequence(nodes, output):
+    return Structure(model(nodes, {"s0": sequence(), "x": tensor()}, output), {"s0": [X], "x": X})
+
+
+def edited_input_sequence(count):
+    """The host holds it, so each edit is a cut."""
+    nodes = []
+    for n in range(count):
+        nodes += [node("SequenceInsert", f"s{n} x", f"t{n}"), node("SequenceInsert", f"t{n} x", f"u{n}")]
+        nodes.append(node("SequenceErase", f"u{n}", f"s{n + 1}"))
+    return _of_a_sequence(nodes, f"s{count}")
+
+
+def loops_appending_to_a_sequence(count):
+    body = subgraph([node("SequenceInsert", "state x", "longer")], "i going state", "going longer")
+    nodes = [node("Loop", f"trips - s{n}", f"s{n + 1}", body=body) for n in range(count)]
+    return _of_a_sequence([node("Constant", "", "trips", value_int=17), *nodes], f"s{count}")
 
 
 def appending_concats(count):
@@ -343,5 +362,5 @@ ALL = (
     *(*SMALL, products_of_one_value, attention_layers, quantized_layers, folded_chain, gathers, long_lives),
     *(free_layers, free_concats, free_pads_and_slices, free_halvings, size_arithmetic, chained_free_inputs),
     *(branches_on_data, sizes_from_data, joined_sizes_from_data, split_by_data, free_halvings_with_cuts),
-    *(replayed_loops, collecting_loops),
+    *(replayed_loops, collecting_loops, edited_input_sequence, loops_appending_to_a_sequence),
 )

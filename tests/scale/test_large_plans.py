@@ -4,6 +4,7 @@ import gc
 import operator
 import random as chance
 import sys
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -19,7 +20,7 @@ from onnxgpu.runtime import workspace
 from tests.bundles.support import check_served, saved
 from tests.graphs import node, random
 from tests.scale import structures
-from tests.subgraphs import Checked, i64, model, tensor
+from tests.subgraphs import Checked, i64, model, sequence, tensor
 
 LONG_FORMULA = "has grown too long"
 
@@ -157,6 +158,25 @@ def test_a_plan_with_more_cuts_than_python_recurses_is_stored_and_bundled(device
         with onnxgpu.Session(proto, device=device) as session:
             np.testing.assert_array_equal(session.run(None, feeds)[0], -feeds["x"])
     assert session.statistics.plans == 0
+
+
+@pytest.mark.parametrize("build", [structures.edited_input_sequence, structures.loops_appending_to_a_sequence])
+def test_the_versions_of_a_long_sequence_share_their_items(build, device):
+    def peak_bytes(count):
+        proto, feeds, _ = build(count)
+        nodes = [*proto.graph.node, node("SequenceLength", f"s{count}", "y")]
+        feeds = feeds | {"s0": feeds["s0"] * length}
+        with Checked(model(nodes, {"s0": sequence(), "x": tensor()}), device) as session:
+            session.check(**feeds)
+            tracemalloc.start()
+            try:
+                session.run(None, feeds)
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    length, bytes_of_a_pointer = 8000, 8
+    assert peak_bytes(11) - peak_bytes(1) < 10 * length * bytes_of_a_pointer  # less than a list for each step
 
 
 def test_items_act_as_lists_that_never_change():
