@@ -81,6 +81,13 @@ def tensor_cores():
 
 
 @pytest.fixture
+def hopper(tensor_cores):
+    """Makes the host device take the wgmma kernels too, and gives it clusters and an H100's shared memory."""
+    with backends.emulating("wgmma"):
+        yield
+
+
+@pytest.fixture
 def use_tile():
     """A function that makes every kernel of a tile's kind take that tile, until the test ends."""
     with contextlib.ExitStack() as stack:

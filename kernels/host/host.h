@@ -46,8 +46,8 @@ template <class T> DEVICE T atomicMin(T* at, T value) {
 
 DEVICE float __fmul_rn(float a, float b) { return a * b; }  // host kernels are compiled without contraction
 
-#define RUN_IN_TURN(threads) for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*p)
-#define RUN_AS_FIBRES(threads) run_as_fibres(threads, reinterpret_cast<void (*)(const void*)>(kernel), p)
+#define RUN_IN_TURN(threads, blocks) for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*p)
+#define RUN_AS_FIBRES(threads, blocks) run_as_fibres(threads, blocks, reinterpret_cast<void (*)(const void*)>(kernel), p)
 
 #ifdef SYNCHRONISES
 #include "fibres.h"
@@ -62,6 +62,6 @@ DEVICE float __fmul_rn(float a, float b) { return a * b; }  // host kernels are 
   extern "C" __attribute__((visibility("default"))) void ENTRY_POINT(const Arguments* p, unsigned grid, \
                                                                      unsigned first, unsigned last) {   \
     gridDim.x = grid;                                                                                   \
-    for (blockIdx.x = first; blockIdx.x < last; ++blockIdx.x) RUN_BLOCK(threads);                       \
+    for (blockIdx.x = first; blockIdx.x < last; ++blockIdx.x) RUN_BLOCK(threads, blocks);               \
   }                                                                                                     \
   static inline void kernel(const Arguments& p)

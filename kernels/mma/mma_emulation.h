@@ -1,16 +1,12 @@
 // The instructions of warp_matrices.cuh and mma.cuh on the host device. They are slow, and serve to test those kernels without a GPU.
 #pragma once
+#include "shared_addresses.h"
 
-using SharedAddress = uint8*;
-
-template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
-  alignas(128) SHARED uint8 memory[BYTES];
-  return memory;
-}
+template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() { return dynamic_shared_start(); }
 
 // A copy spoils its destination at once, and lands only when it is waited for. So a wait that is missing shows.
-static void copy_later(SharedAddress to, const uint8* from, unsigned bytes, bool is_there) {
-  if (is_there && uint64(from) % bytes) __builtin_trap();  // as a GPU would
+static void copy_later(uint8* to, const uint8* from, unsigned bytes, bool is_there) {
+  if (is_there && uint64(from) % bytes) fail("the source of a cp.async is misaligned");
   static const uint8 zeros[16] = {};
   PendingCopies& own = state->copies[threadIdx.x];
   if (own.started - own.landed == PendingCopies::MOST) own.land_oldest();
@@ -18,8 +14,8 @@ static void copy_later(SharedAddress to, const uint8* from, unsigned bytes, bool
   __builtin_memset(to, 0xff, bytes);
 }
 
-DEVICE void copy_16_bytes(SharedAddress to, const uint8* from, bool is_there) { copy_later(to, from, 16, is_there); }
-DEVICE void copy_4_bytes(SharedAddress to, const uint8* from, bool is_there) { copy_later(to, from, 4, is_there); }
+DEVICE void copy_16_bytes(SharedAddress to, const uint8* from, bool is_there) { copy_later(shared_at<uint8[16]>(to), from, 16, is_there); }
+DEVICE void copy_4_bytes(SharedAddress to, const uint8* from, bool is_there) { copy_later(shared_at<uint8[4]>(to), from, 4, is_there); }
 DEVICE void commit_copies() { ++state->copies[threadIdx.x].groups; }
 
 template <int PENDING> DEVICE void wait_for_copies() {
@@ -27,9 +23,9 @@ template <int PENDING> DEVICE void wait_for_copies() {
   while (own.landed != own.started && own.ring[own.landed % PendingCopies::MOST].group + PENDING < own.groups) own.land_oldest();
 }
 
-DEVICE uint32 load_word(SharedAddress from) { return *reinterpret_cast<uint32*>(from); }
-DEVICE void store_word(SharedAddress to, uint32 word) { *reinterpret_cast<uint32*>(to) = word; }
-DEVICE void store_16_bytes(SharedAddress to, const uint32* words) { __builtin_memcpy(to, words, 16); }
+DEVICE uint32 load_word(SharedAddress from) { return shared_at<uint32>(from); }
+DEVICE void store_word(SharedAddress to, uint32 word) { shared_at<uint32>(to) = word; }
+DEVICE void store_16_bytes(SharedAddress to, const uint32* words) { __builtin_memcpy(shared_at<uint8[16]>(to), words, 16); }
 DEVICE uint32 to_tf32(uint32 word) { return (word << 1 < 0xff000000u ? word + 0x1000 : word) & ~0x1fffu; }
 
 // What the threads of a warp bring to one instruction. Two take turns, so one meeting an instruction is enough.
@@ -41,7 +37,7 @@ template <class T> DEVICE T& warp_table() {
 template <bool TRANSPOSED = false> DEVICE void load_matrices(uint32 (&m)[4], SharedAddress row) {
   const unsigned thread = threadIdx.x % 32, down = thread / 4, across = thread % 4;
   auto& rows = warp_table<uint16[32][8]>();
-  __builtin_memcpy(rows[thread], row, 16);
+  __builtin_memcpy(rows[thread], shared_at<uint8[16]>(row), 16);
   __syncwarp();
   for (int i = 0; i < 4; ++i)
     m[i] = TRANSPOSED ? rows[8 * i + 2 * across][down] | uint32(rows[8 * i + 2 * across + 1][down]) << 16

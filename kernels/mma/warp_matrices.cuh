@@ -22,9 +22,9 @@ struct Chunk {  // up to 16 bytes of an operand; the rest reads as zero
   }
 };
 
-#ifdef __CUDACC_RTC__
-
 using SharedAddress = uint32;
+
+#ifdef __CUDACC_RTC__
 
 template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
   extern __shared__ __align__(128) uint8 memory[];

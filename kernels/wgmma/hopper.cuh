@@ -1,11 +1,27 @@
 // Hopper's barriers, clusters, tensor copies (TMA) and warpgroup products (wgmma), one function an instruction.
-// Shared memory is addressed by 32-bit offsets.
+// Shared memory is addressed by 32-bit offsets. hopper_emulation.h has the same functions for the host device.
 #pragma once
-#include "fragments.cuh"
+#include "warp_matrices.cuh"
+
+// Where a copy lands, and the barrier that counts its bytes.
+struct Destination { uint32 address, barrier; };
+
+// Describes swizzled rows of K_BYTES to wgmma. `panel_bytes` steps to the next panel, where one instruction spans several.
+template <int K_BYTES> DEVICE uint64 matrix_descriptor(uint32 address, int panel_bytes = 16) {
+  constexpr uint64 SWIZZLE = K_BYTES == 128 ? 1 : K_BYTES == 64 ? 2 : 3;
+  return SWIZZLE << 62 | uint64(8 * K_BYTES >> 4) << 32 | uint32(panel_bytes >> 4 << 16 | (address & 0x3FFFF) >> 4);
+}
+
+#ifdef __CUDACC_RTC__
 
 struct alignas(64) TensorMap { uint64 words[16]; };
 
 DEVICE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE uint32 dynamic_shared_start() {
+  extern __shared__ uint8 dynamic_memory[];
+  return shared_address(dynamic_memory);
+}
 
 DEVICE uint32 cluster_rank() {
   uint32 rank;
@@ -19,6 +35,10 @@ DEVICE uint32 in_peer(uint32 address, uint32 rank) {
 }
 
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// A named barrier, from 1 to 15, completes when so many threads have come to it with either of these.
+DEVICE void named_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
 // True in one thread of the warp. The compiler then knows that what it guards is uniform.
 DEVICE bool is_elected() {
@@ -74,9 +94,6 @@ DEVICE const TensorMap* acquire_map(const TensorMap* map) {
   return map;
 }
 
-// Where a copy lands, and the barrier that counts its bytes.
-struct Destination { uint32 address, barrier; };
-
 #define TENSOR_COPY(rank, mode, coordinates, tail, ...)                                                           \
   asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global" mode " [%0], [%1, {" coordinates "}], [%2]" \
                tail ";" ::"r"(to.address), "l"(map), "r"(to.barrier), __VA_ARGS__ : "memory")
@@ -121,12 +138,6 @@ DEVICE void copy_im2col(Destination to, const TensorMap* map, int c, int w, int 
               "h"(dw), "h"(dh), "h"(dd));
 }
 
-// Describes swizzled rows of K_BYTES to wgmma. `panel_bytes` steps to the next panel, where one instruction spans several.
-template <int K_BYTES> DEVICE uint64 matrix_descriptor(uint32 address, int panel_bytes = 16) {
-  constexpr uint64 SWIZZLE = K_BYTES == 128 ? 1 : K_BYTES == 64 ? 2 : 3;
-  return SWIZZLE << 62 | uint64(8 * K_BYTES >> 4) << 32 | uint32(panel_bytes >> 4 << 16 | (address & 0x3FFFF) >> 4);
-}
-
 // Lets wgmma see a thread's writes to shared memory, cp.async's among them. It comes before the barrier.
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -153,3 +164,10 @@ template <int COUNT> DEVICE void pin_registers(uint32 (&words)[COUNT]) {
 
 template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+#else
+#include "hopper_emulation.h"
+#endif
+
+// The start of dynamic shared memory, rounded up as a swizzle needs it. A launch allows 1,024 bytes for that.
+DEVICE uint32 aligned_shared_memory() { return (dynamic_shared_start() + 1023) & ~1023u; }

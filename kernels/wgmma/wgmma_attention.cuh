@@ -97,8 +97,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
   }
 
   DEVICE void run() {
-    extern __shared__ uint8 dynamic_memory[];
-    const SharedAddress queries = (shared_address(dynamic_memory) + 1023) & ~1023u, stages = queries + QUERY_BYTES;
+    const SharedAddress queries = aligned_shared_memory(), stages = queries + QUERY_BYTES;
     const Index keys = operands.keys();
     const Index tiles = (epilogue.rows() - 1) / TILE_M + 1, batch = Index(blockIdx.x) / tiles, m0 = Index(blockIdx.x) % tiles * TILE_M;
     const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so that the compiler knows it is the same in all threads

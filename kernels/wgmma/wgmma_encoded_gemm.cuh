@@ -42,9 +42,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaEncodedGemm {
             arrive_expecting(full, Gemm::A_BYTES);
             operands.copy_a(a, {stage, full}, 0, tile.m, first + i);
           }
-          decoders[i].put(first + i, [&](int offset, const uint32* words) {
-            asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(stage + Gemm::A_BYTES + offset), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
-          });
+          decoders[i].put(first + i, [&](int offset, const uint32* words) { store_16_bytes(stage + Gemm::A_BYTES + offset, words); });
           publish_to_wgmma();
           __syncwarp();
           if (threadIdx.x % 32 == 0) arrive(full);
@@ -57,9 +55,8 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaEncodedGemm {
   }
 
   DEVICE void run() {
-    extern __shared__ uint8 dynamic_memory[];
     const Schedule schedule(epilogue);
-    const Pipeline pipe = {(shared_address(dynamic_memory) + 1023) & ~1023u, Gemm::barriers_address(), 0, int(operands.steps())};
+    const Pipeline pipe = {aligned_shared_memory(), Gemm::barriers_address(), 0, int(operands.steps())};
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (!schedule.has(0)) return wait_for_inputs();
 

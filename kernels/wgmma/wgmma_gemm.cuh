@@ -30,7 +30,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
   struct Barriers { uint64 full[STAGES], empty[STAGES], turn[2], partials; };
 
   static DEVICE uint32 barriers_address() {
-    __shared__ Barriers barriers;
+    SHARED Barriers barriers;
     return shared_address(&barriers);
   }
 
@@ -241,10 +241,9 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
   }
 
   DEVICE void run() {
-    extern __shared__ uint8 dynamic_memory[];
     const Schedule schedule(epilogue);
     const int rank = SPLIT_K > 1 ? cluster_rank() : 0, first_step = rank * operands.steps() / SPLIT_K;
-    const Pipeline pipe = {(shared_address(dynamic_memory) + 1023) & ~1023u, barriers_address(), first_step,
+    const Pipeline pipe = {aligned_shared_memory(), barriers_address(), first_step,
                            int((rank + 1) * operands.steps() / SPLIT_K) - first_step};
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 

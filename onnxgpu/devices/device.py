@@ -8,13 +8,12 @@ import functools
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, TypeVarTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxgpu.devices.cuda.tensor_maps import Encoder
 from onnxgpu.devices.memory.budget import Budget
 from onnxgpu.devices.memory.span import Memory, Pitched
 from onnxgpu.devices.toolchain.compilers import Compiler, Progress
@@ -35,6 +34,15 @@ def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
 def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     """An array's bytes in row-major order: a view if it is contiguous, and otherwise a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class Encoder(Protocol):
+    """Makes the 128 bytes of one tensor map, from the values of its recipe's expressions."""
+
+    def encode(self, address: int, numbers: Sequence[int]) -> bytes: ...
+
+    def encode_relative(self, numbers: Sequence[int]) -> bytes:
+        """Returns a map without a base: adding the buffer's address to its first 64-bit word completes it."""
 
 
 class Device(ABC):

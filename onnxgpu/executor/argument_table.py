@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.devices.cuda import tensor_maps
-from onnxgpu.devices.device import Device
+from onnxgpu.devices.device import Device, Encoder
 from onnxgpu.executor.buffer_plan import BufferPlan
 from onnxgpu.ir.compiled import values_of
 from onnxgpu.ir.expr import Number
@@ -53,7 +53,7 @@ class ArgumentTable:
         self._geometry_pickers = [
             operator.itemgetter(*map(places.__getitem__, tensor_map.expressions)) for tensor_map in self._distinct_maps
         ]
-        self._encoders: list[tensor_maps.Encoder] = []
+        self._encoders: list[Encoder] = []
         self._encoded: tuple[tuple[Number, ...], NDArray[np.int64]] | None = None  # in decoding, it seldom changes
         numbered = [(i, buffers.numbers[x.buffer]) for i, x in enumerate(self._maps) if x.buffer.kind != "constant"]
         self._map_starts = np.array([_MAP_WORDS * position for position, _ in numbered], np.intp)

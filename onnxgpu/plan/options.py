@@ -31,10 +31,12 @@ class Target:
 
     @property
     def has_clusters(self) -> bool:
-        return self.capability >= 90
+        return self.capability >= 90 or self == HOPPER_ON_HOST
 
 
 HOST = Target("host", 48 * 1024, 8)
+HOPPER_ON_HOST = Target("host", 227 * 1024, 8)
+host_targets = [HOST]  # a host device takes the last, which differs only while a test emulates a back end
 _KNOWN_TARGETS = {
     target.arch: target
     for target in (

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from onnxgpu.codegen import backends
+from onnxgpu.devices.opening import open_device
 from onnxgpu.devices.toolchain import compilers
 from onnxgpu.errors import CompilerError, UsageError
 from onnxgpu.plan.options import HOST, target_named
@@ -132,10 +133,14 @@ def test_a_product_that_a_back_end_cannot_run_goes_to_the_next_with_a_remark():
     assert any("mma instead of wgmma, as its strides" in remark for remark in segment.remarks)
 
 
-def test_the_host_emulates_a_back_end_only_while_asked_and_only_if_it_can():
+def test_the_host_emulates_a_back_end_only_while_asked_and_only_if_it_can(monkeypatch):
     with backends.emulating("mma"):
         assert [backends.usable(x)[0].name for x in (HOST, target_named("sm_75"))] == ["mma", "turing"]
     assert backends.usable(HOST)[0].name == "portable"
+    with backends.emulating("wgmma"):
+        assert open_device("host").target.has_clusters
+    assert open_device("host").target == HOST
+    monkeypatch.setattr(type(backends.named("wgmma")), "is_emulated_on_host", False)
     with pytest.raises(UsageError, match="cannot emulate the wgmma tier"), backends.emulating("wgmma"):
         pass
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions on every tier. The host device emulates mma.sync, and has no wgmma."""
+"""Matrix products and convolutions on every tier. The host device emulates the tensor cores."""
 
 import ml_dtypes
 import numpy as np

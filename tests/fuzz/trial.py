@@ -24,7 +24,7 @@ from tests.support.tiles import eager_splits, shuffled_tiles
 
 PLANS = {"plain": {"disable": OPTIMISATIONS, "cuda_graph": False}, "optimised": {}}
 TIERS_BY_TURNS = {
-    "host": ("portable", "portable", "mma", "portable", "turing"),
+    "host": ("portable", "portable", "mma", "wgmma", "turing"),
     "cuda": ("wgmma", "wgmma", "mma", "turing", "portable"),
 }
 
@@ -55,6 +55,7 @@ class Setting:
         if self.device == "host":
             patches += [mock.patch.object(HostCompiler, "_FLAGS", (*HostCompiler._FLAGS, "-O0"))]
             patches += [backends.emulating("mma"), backends.emulating("turing")]
+            patches += [backends.emulating("wgmma")] if self.tier == "wgmma" else []
         if self.acts_large:
             patches += [mock.patch.object(formulas, "MOST_FORMULA_PARTS", 3)]
             patches += [mock.patch.object(liveness, "MOST_REPLANNED_PRIMITIVES", 0)]

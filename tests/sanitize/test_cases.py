@@ -98,6 +98,13 @@ def test_these_kernels_read_only_what_is_written(device, tensor_cores, group):
             run_case(case, device)
 
 
+@pytest.mark.parametrize("group", [x for x in GROUPS if "wgmma" in x])
+def test_the_wgmma_kernels_read_only_what_is_written(device, hopper, group):
+    with poisoned():
+        for case in GROUPS[group]():
+            run_case(case, device)
+
+
 def test_the_sampling_kernels_are_launched(device):
     opened = open_device(device)
     with poisoned():

@@ -14,7 +14,7 @@ VARIANTS = {
     "ping-pong": ("wgmma", r"PING_PONG = true"),
     "im2col": ("wgmma", r"copy_im2col\("),
     "N-major": ("wgmma", r"B_IS_N_MAJOR = true"),
-    "tf32": ("wgmma", r"tf32"),
+    "tf32": ("wgmma", r"tf32|emulate_wgmma<float,"),
     "int8": ("mma turing", r"using Accumulator = int32"),
     "unaligned rows": ("wgmma mma turing", r"int LANES = 1;"),
     "few rows": ("mma turing", r"few_rows_gemm"),

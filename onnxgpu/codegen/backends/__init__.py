@@ -19,7 +19,7 @@ from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Conv, MatMul
 from onnxgpu.plan.data import Launch
-from onnxgpu.plan.options import HOST, Options, Target
+from onnxgpu.plan.options import HOST, Options, Target, host_targets
 
 _emulated: list[Backend] = []
 
@@ -64,10 +64,12 @@ def emulating(tier: str) -> Iterator[None]:
     if not backend.runs_on(HOST) and not backend.is_emulated_on_host:
         raise UsageError(f"the host device cannot emulate the {tier} tier")
     _emulated.append(backend)
+    host_targets.append(backend.emulated_target or host_targets[-1])
     try:
         yield
     finally:
         _emulated.remove(backend)
+        host_targets.pop()
 
 
 def candidates(element: DType | None, options: Options) -> list[Backend]:

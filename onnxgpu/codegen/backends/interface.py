@@ -232,6 +232,7 @@ class Backend(ABC):
     # it must take operands of any type and any strides.
     tensor_core_elements: ClassVar[Container[DType]] = ()
     is_emulated_on_host: ClassVar[bool] = False  # whether its headers have a slow form for tests
+    emulated_target: ClassVar[Target | None] = None  # what the host then plans for, if its own target will not do
     instructions: ClassVar[WarpInstructions | None] = None  # for the kernels on mma.sync that are no back end's
     gemm: ClassVar[type[Generator[Any]]]
     attention: ClassVar[type[Generator[Any]]]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
+import functools
 import platform
 import tempfile
-import threading
 import weakref
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,16 @@ from numpy.typing import NDArray
 
 from onnxgpu import cache
 from onnxgpu.devices.device import Device, bytes_at, bytes_of
+from onnxgpu.devices.host.fibres import Fibres
+from onnxgpu.devices.host.tensor_maps import HostEncoder
 from onnxgpu.devices.memory.span import Memory
 from onnxgpu.devices.toolchain import unity_build
 from onnxgpu.devices.toolchain.compilers import HostCompiler
 from onnxgpu.errors import CompilerError, OutOfMemoryError
 from onnxgpu.plan.arena import ALIGNMENT
-from onnxgpu.plan.data import Kernel
-from onnxgpu.plan.options import HOST
+from onnxgpu.plan.data import Kernel, TensorMap
+from onnxgpu.plan.options import host_targets
 from onnxgpu.support import system
-
-_per_thread = threading.local()
 
 
 def _open_library(path: Path) -> ctypes.CDLL:
@@ -42,21 +41,17 @@ class _Function:
     """A loaded kernel, which runs any range of its blocks in the calling thread."""
 
     def __init__(self, library: ctypes.CDLL, kernel: Kernel) -> None:
-        self._library, self._threads = library, kernel.threads
+        self._library = library
         self._run_blocks = library[unity_build.entry_point(kernel.source)]
         self._run_blocks.argtypes = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_uint)
         self._run_blocks.restype = None
-        self._fibre_memory = library["fibre_memory"] if unity_build.synchronises(kernel.source) else None
-        if self._fibre_memory is not None:
-            self._fibre_memory.argtypes, self._fibre_memory.restype = (ctypes.c_void_p, ctypes.c_uint), ctypes.c_ulong
+        self._fibres = Fibres(library, kernel) if unity_build.synchronises(kernel.source) else None
 
     def run(self, arguments: NDArray[np.uint8], blocks: int, first: int, last: int) -> None:
-        if self._fibre_memory is not None:
-            needed = self._fibre_memory(None, self._threads)
-            if len(getattr(_per_thread, "stacks", ())) < needed:
-                _per_thread.stacks = np.frombuffer(mmap.mmap(-1, needed, access=mmap.ACCESS_COPY), np.uint8)
-            self._fibre_memory(_per_thread.stacks.ctypes.data, self._threads)
-        self._run_blocks(arguments.ctypes.data, blocks, first, last)
+        if self._fibres is None:
+            self._run_blocks(arguments.ctypes.data, blocks, first, last)
+        else:
+            self._fibres.run(functools.partial(self._run_blocks, arguments.ctypes.data, blocks), first, last)
 
 
 class HostDevice(Device):
@@ -65,7 +60,7 @@ class HostDevice(Device):
     def __init__(self, notice: str | None = None) -> None:
         super().__init__()
         self.name, self.notice = f"{platform.machine()} processor", notice
-        self.target, self.compiler = HOST, HostCompiler()
+        self.target, self.compiler = host_targets[-1], HostCompiler()
         self._libraries: weakref.WeakValueDictionary[bytes, ctypes.CDLL] = weakref.WeakValueDictionary()
 
     def _load_binary(self, kernel: Kernel, binary: bytes) -> _Function:
@@ -95,6 +90,9 @@ class HostDevice(Device):
         view = bytes_at(memory.address, nbytes)
         view[:] = 0
         return memory, view
+
+    def encoder_for(self, recipe: TensorMap) -> HostEncoder:
+        return HostEncoder(recipe)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(destination, source, nbytes)

@@ -7,12 +7,13 @@ from onnxgpu.codegen.backends.wgmma.encoded_gemm import WgmmaEncodedGemm
 from onnxgpu.codegen.backends.wgmma.gemm import WgmmaGemm
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnxgpu.ir.tensor import Conv, MatMul
-from onnxgpu.plan.options import Target
+from onnxgpu.plan.options import HOPPER_ON_HOST, Target
 
 
 class Wgmma(Backend):
     rank = 90
     tensor_core_elements = (FLOAT16, BFLOAT16, FLOAT32)
+    is_emulated_on_host, emulated_target = True, HOPPER_ON_HOST
     gemm, attention = WgmmaGemm, WgmmaAttention
     encoded_gemm = WgmmaEncodedGemm
 

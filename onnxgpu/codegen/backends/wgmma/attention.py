@@ -76,6 +76,7 @@ class WgmmaAttention(ChunkedAttention[Tile]):
 
     def launch(self, tile: Tile) -> Launch:
         writer, element, score = KernelWriter(self.context), self.product.element, self.score.value
+        writer.text.line('#include "hopper.cuh"')
         with define_struct(
             writer,
             "Tile",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from onnxgpu.codegen import cpp
 from onnxgpu.codegen.writer import Block
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from onnxgpu.plan.options import HOST
 
 _TYPES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32"}
 
@@ -20,6 +22,10 @@ def write_instruction(
     d, a = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, b)))
     a, a_type = (f"{{{a}}}", "const uint32*") if a_is_in_registers else (a, "uint64")
     with struct.nested(f"static DEVICE void {name}(float* d, {a_type} a, uint64 b, bool adds)") as body:
+        if struct.writer.context.options.target.arch == HOST.arch:
+            types = ", ".join([cpp.storage_type(element)] * 2)
+            body.line(f"emulate_wgmma<{types}>(d, a, b, adds, {columns}, {int(b_is_n_major)});")
+            return
         body.line(f'asm volatile("{{.reg .pred p; setp.ne.b32 p, %{b + 1}, 0; wgmma.mma_async.sync.aligned.{shape}"')
         body.line(f'  " {{{d}}}, {a}, %{b}, p, 1, 1{tail};}}"')
         outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
