@@ -41,6 +41,17 @@ class Packing:
     lanes: int
     steps_per_tap: int
 
+    def column_at(self, place: Expr) -> Expr:
+        lanes = max(self.lanes, 2)
+        band = 4 * lanes
+        pair, thread, half = unflatten(place % band, (lanes // 2, 4, 2))
+        return place // band * band + thread * lanes + pair * 2 + half
+
+    def place_of(self, column: Expr) -> Expr:
+        lanes = max(self.lanes, 2)
+        thread, pair, half = unflatten(column % (4 * lanes), (4, lanes // 2, 2))
+        return column - column % (4 * lanes) + pair * 8 + thread * 2 + half
+
 
 class Product(Contraction):
     """A MatMul (no window) or a Conv, once its back end is chosen."""

@@ -31,19 +31,6 @@ def _packing(columns: int, channels: int, k_bytes: int, element: DType, result: 
     return Packing(1 if columns % lanes and columns > WIDE else lanes, -(-channels * element.itemsize // k_bytes))
 
 
-def _column_at(place: Expr, packing: Packing) -> Expr:
-    lanes = max(packing.lanes, 2)
-    band = 4 * lanes
-    pair, thread, half = unflatten(place % band, (lanes // 2, 4, 2))
-    return place // band * band + thread * lanes + pair * 2 + half
-
-
-def _place_of(column: Expr, packing: Packing) -> Expr:
-    lanes = max(packing.lanes, 2)
-    thread, pair, half = unflatten(column % (4 * lanes), (4, lanes // 2, 2))
-    return column - column % (4 * lanes) + pair * 8 + thread * 2 + half
-
-
 def pack_values(
     weight: Callable[[Expr, Expr, Expr, Expr, Expr], Expr],
     groups: int,
@@ -59,7 +46,7 @@ def pack_values(
 
     def value(step: Expr, place: Expr, k: Expr) -> Expr:
         group, tap, part = unflatten(step, (groups, taps, packing.steps_per_tap))
-        column, channel = _column_at(place, packing), part * step_k + k
+        column, channel = packing.column_at(place), part * step_k + k
         return weight(group, column, tap, channel, (column < columns) & (channel < channels))
 
     shape = (groups * taps * packing.steps_per_tap, round_up(columns, 4 * max(packing.lanes, 2)), step_k)
@@ -73,7 +60,7 @@ def pack_matrix(graph: SegmentGraph, b: Tensor, element: DType, result: DType) -
         lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, columns, depth, element, result
     )
     step_k = packed.shape[-1]
-    unpacked = generate(b.shape, lambda k, column: packed[k // step_k, _place_of(column, packing), k % step_k])
+    unpacked = generate(b.shape, lambda k, column: packed[k // step_k, packing.place_of(column), k % step_k])
     note_packed(graph, b, unpacked)
     return PackedWeights((packed,), packing), k_bytes, unpacked
 
@@ -81,7 +68,7 @@ def pack_matrix(graph: SegmentGraph, b: Tensor, element: DType, result: DType) -
 def _at_place(weights: QuantizedWeights, packing: Packing, x: Expr, k: Expr, place: Expr) -> Expr:
     """Returns a code, a zero or a scale by its place in the packed copy, whose padding repeats the last weights."""
     depth, columns = weights.shape
-    return weights.at(x, scalar.minimum(k, depth - 1), scalar.minimum(_column_at(place, packing), columns - 1))
+    return weights.at(x, scalar.minimum(k, depth - 1), scalar.minimum(packing.column_at(place), columns - 1))
 
 
 def _bias(code_type: DType) -> int:
@@ -109,7 +96,7 @@ def _packed_codes(graph: SegmentGraph, weights: QuantizedWeights, packing: Packi
 
     def unpacked(k: Expr, column: Expr) -> Expr:
         step, part, thread, pair, half = unflatten(k, (packing.steps_per_tap, 2, 4, 4, 2))
-        group, lower, row = unflatten(_place_of(column, packing), (groups, 2, 8))
+        group, lower, row = unflatten(packing.place_of(column), (groups, 2, 8))
         load, within, slot = unflatten(part * 8 + lower * 4 + pair, (codes.shape[2], codes.shape[4], pairs))
         shift = (16 * half + slot * bits).cast(UINT32)
         return (codes[group, step, load, row * 4 + thread, within] >> shift) & (1 << bits) - 1
