@@ -44,8 +44,8 @@ def append(path: Path, timings: Iterable[Timing]) -> None:
 def read(path: Path) -> tuple[list[Timing], int]:
     """Returns the times, and the number of multiprocessors that the GPU had."""
 
-    def record(kind: Any, row: dict[str, str], prefix: str = "") -> Any:
-        values = ((int(row[prefix + field.name]), field.type) for field in dataclasses.fields(kind))
+    def record(kind: Any, row: dict[str, Any], prefix: str = "") -> Any:
+        values = ((int(row.get(prefix + x.name, x.default)), x.type) for x in dataclasses.fields(kind))
         return kind(*(bool(value) if annotation == "bool" else value for value, annotation in values))
 
     machine, *lines = path.read_text().splitlines()

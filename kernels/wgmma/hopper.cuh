@@ -72,15 +72,16 @@ DEVICE void wait_phase(uint32 barrier, uint32 parity) {
       "DONE:}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-DEVICE void send_to_peer(uint32 to, uint32 barrier, const float* four) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(barrier), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+template <class T> DEVICE void send_to_peer(uint32 to, uint32 barrier, const T* four) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(barrier), "r"(bit_cast<uint32>(four[0])), "r"(bit_cast<uint32>(four[1])),
+               "r"(bit_cast<uint32>(four[2])), "r"(bit_cast<uint32>(four[3])) : "memory");
 }
 
-DEVICE void add_from_shared(float* four, uint32 from) {
-  float a, b, c, d;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(from) : "memory");
-  four[0] += a, four[1] += b, four[2] += c, four[3] += d;
+template <class T> DEVICE void add_from_shared(T* four, uint32 from) {
+  uint32 a, b, c, d;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(from) : "memory");
+  four[0] += bit_cast<T>(a), four[1] += bit_cast<T>(b), four[2] += bit_cast<T>(c), four[3] += bit_cast<T>(d);
 }
 
 // A map is a kernel argument, or, if it depends on sizes that change, a pointer to one that the host has rewritten.
@@ -157,7 +158,7 @@ template <int COUNT> DEVICE void pin_registers(float (&accumulators)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
 }
 
-template <int COUNT> DEVICE void pin_registers(uint32 (&words)[COUNT]) {
+template <class Word, int COUNT> DEVICE void pin_registers(Word (&words)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }

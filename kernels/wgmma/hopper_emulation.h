@@ -133,13 +133,13 @@ static void wait_phase(uint32 address, uint32 parity) {
 
 static void land_words(const Delivery& sent) { __builtin_memcpy(cluster_bytes_at(sent.to.address, sent.bytes, 1), sent.words, sent.bytes); }
 
-DEVICE void send_to_peer(uint32 to, uint32 barrier, const float* four) {
+template <class T> DEVICE void send_to_peer(uint32 to, uint32 barrier, const T* four) {
   Delivery delivery = {{to, barrier}, 16, land_words};
   __builtin_memcpy(delivery.words, four, 16), deliver_later(delivery, 16);
 }
 
-DEVICE void add_from_shared(float* four, uint32 from) {
-  for (int i = 0; i < 4; ++i) four[i] += shared_at<float[4]>(from)[i];
+template <class T> DEVICE void add_from_shared(T* four, uint32 from) {
+  for (int i = 0; i < 4; ++i) four[i] += shared_at<T[4]>(from)[i];
 }
 
 DEVICE uint32 swizzled(uint32 address, uint32 width) { return width ? address ^ (address >> 3 & (width - 16)) : address; }

@@ -5,6 +5,9 @@
 //   SPLIT_K    that many blocks of a cluster share out the K of one tile, and each finishes a part of the tile
 //   MULTICAST  two blocks of a cluster take adjacent tiles along M, and each copies half of B to both
 //
+// The tensor cores keep only about 14 bits of a sum of float8 products. So they sum runs of RUN_STEPS steps, and the runs
+// are added in float32. Each run but the first is summed a piece at a time, as registers hold only one more piece.
+//
 // Tile has the constants and the instruction, multiply(). Operands has steps(), the number of steps along K, the tensor
 // maps, and copy_a(), copy_b() and prefetch_b(). onnxgpu/codegen/epilogue.py describes Epilogue.
 #pragma once
@@ -23,7 +26,11 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
   static constexpr int BANDS = TILE_N / (4 * LANES), OWN_ROWS = 2 * SLABS;  // a thread holds one vector in each of both
   static constexpr bool SHIFTS_REGISTERS = Tile::THREADS == 384;            // from the producer's warpgroup to the others
 
-  using Accumulators = float[SLABS][TILE_N / 2];
+  static constexpr int PIECE_N = Tile::PIECE_N, PIECES_N = TILE_N / PIECE_N;  // a piece is the result of one instruction
+  static_assert(TILE_N % (4 * LANES) == 0);
+
+  using Accumulator = typename Epilogue::Accumulator;
+  using Accumulators = Accumulator[SLABS][TILE_N / 2];
   using ColumnValues = typename Epilogue::ColumnValues;
   using ElementValues = typename Epilogue::ElementValues;
 
@@ -108,41 +115,68 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
     }
   }
 
-  static DEVICE void main_loop(Accumulators& accumulators, const Pipeline& pipe, int warpgroup, int round) {
+  // Sums PIECES pieces, from piece `first` on, over `steps` steps from `at`. The pass that has the first piece waits for
+  // the stages, and the one that has the last releases them, and passes the turn on if the tile `ends` with these steps.
+  template <int PIECES>
+  static DEVICE Cursor multiply(Accumulator* sums, int first, const Pipeline& pipe, int warpgroup, Cursor at, int steps, bool ends) {
     constexpr bool B_IS_N_MAJOR = Operands::B_IS_N_MAJOR;
+    const bool is_last_pass = first + PIECES == SLABS * PIECES_N;
     auto release = [&](uint32 stage) {
-      if (SPLIT_K > 1 && pipe.steps <= STAGES) return;
+      if (!is_last_pass || (SPLIT_K > 1 && pipe.steps <= STAGES)) return;
       if (MULTICAST) {
         if (threadIdx.x % 32 < 2) arrive_in_peer(pipe.empty(stage), threadIdx.x % 32);
       } else if (threadIdx.x % 32 == 0) {
         arrive(pipe.empty(stage));
       }
     };
-    if (PING_PONG) wait_phase(pipe.turn(warpgroup), (round / 2 & 1) ^ warpgroup ^ 1);
-    Cursor at(uint32(round) * pipe.steps);
     uint32 previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < pipe.steps; ++step, at.advance()) {
+    for (int step = 0; step < steps; ++step, at.advance()) {
       const uint64 a = matrix_descriptor<K_BYTES>(pipe.stage(at.stage) + (PING_PONG ? 0 : warpgroup * WARPGROUP_M * K_BYTES));
       const uint64 b = B_IS_N_MAJOR ? matrix_descriptor<128>(pipe.stage(at.stage) + A_BYTES, 64 * K_BYTES)
                                     : matrix_descriptor<K_BYTES>(pipe.stage(at.stage) + A_BYTES);
-      wait_phase(pipe.full(at.stage), at.phase);
+      if (first == 0) wait_phase(pipe.full(at.stage), at.phase);
       wgmma_begin();
 #pragma unroll
       for (int k = 0; k < K_BYTES / 32; ++k)
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab)
-          Tile::multiply(accumulators[slab], a + (slab * 64 * K_BYTES + 32 * k) / 16, b + (B_IS_N_MAJOR ? 128 : 2) * k, step > 0 || k > 0);
+        for (int i = 0; i < PIECES; ++i) {
+          const int m = (first + i) / PIECES_N * 64, n = (first + i) % PIECES_N * PIECE_N;
+          Tile::multiply(sums + i * PIECE_N / 2, a + (m * K_BYTES + 32 * k) / 16, b + n * K_BYTES / 16 + (B_IS_N_MAJOR ? 128 : 2) * k,
+                         step > 0 || k > 0);
+        }
       wgmma_commit();
-      wgmma_wait<1>();
+      if (is_last_pass) wgmma_wait<1>();
       if (step > 0) release(previous);
       previous = at.stage;
     }
-    if (PING_PONG && threadIdx.x % 32 == 0) arrive(pipe.turn(warpgroup ^ 1));
+    if (PING_PONG && is_last_pass && ends && threadIdx.x % 32 == 0) arrive(pipe.turn(warpgroup ^ 1));
     wgmma_wait<0>();
     release(previous);
+    pin_registers(*reinterpret_cast<Accumulator(*)[PIECES * PIECE_N / 2]>(sums));
+    return at;
+  }
+
+  static DEVICE void main_loop(Accumulators& accumulators, const Pipeline& pipe, int warpgroup, int round) {
+    constexpr int RUN_STEPS = Tile::RUN_STEPS, PIECES = SLABS * PIECES_N;
+    static_assert(RUN_STEPS <= STAGES || PIECES == 1);
+    Accumulator* totals = accumulators[0];
+    if (PING_PONG) wait_phase(pipe.turn(warpgroup), (round / 2 & 1) ^ warpgroup ^ 1);
+    const int first_steps = RUN_STEPS == 1 ? 1 : RUN_STEPS ? (pipe.steps - 1) % RUN_STEPS + 1 : pipe.steps;
+    Cursor at = multiply<PIECES>(totals, 0, pipe, warpgroup, Cursor(uint32(round) * pipe.steps), first_steps, first_steps == pipe.steps);
+    if constexpr (RUN_STEPS > 0) {
+#pragma unroll 1
+      for (int left = pipe.steps - first_steps; left > 0; left -= RUN_STEPS) {
+        const Cursor start = at;
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) pin_registers(accumulators[slab]);
+        for (int piece = 0; piece < PIECES; ++piece) {
+          Accumulator sums[PIECE_N / 2];
+          at = multiply<1>(sums, piece, pipe, warpgroup, start, RUN_STEPS, left == RUN_STEPS);
+#pragma unroll
+          for (int i = 0; i < PIECE_N / 2; ++i) totals[piece * PIECE_N / 2 + i] += sums[i];
+        }
+      }
+    }
   }
 
   // Where a consumer thread's accumulators lie in the tile: the row, and the number of the vector of LANES columns.
@@ -152,9 +186,9 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
 
   static DEVICE int vector_of(int thread, int band) { return 4 * band + thread % 4; }
 
-  // What the epilogue reads is fetched AHEAD bands before its use, the first of it before the main loop.
+  // What the epilogue reads is fetched AHEAD bands before its use, and the first EARLY bands before the main loop.
   DEVICE void compute_tile(const Pipeline& pipe, const Origin& tile, int warpgroup, int round) {
-    constexpr int AHEAD = Tile::AHEAD;
+    constexpr int AHEAD = Tile::AHEAD, EARLY = Tile::EARLY;
     ColumnValues columns[AHEAD];
     ElementValues elements[AHEAD][OWN_ROWS];
     auto row = [&](int own_row) { return tile.m + row_of(threadIdx.x, own_row); };
@@ -168,16 +202,18 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       for (int r = 0; r < OWN_ROWS; ++r) elements[band % AHEAD][r] = epilogue.fetch_elements(tile.batch, has_row(r) ? row(r) : 0, n);
     };
 #pragma unroll
-    for (int band = 0; band < AHEAD; ++band) fetch(band);
+    for (int band = 0; band < EARLY; ++band) fetch(band);
 
     Accumulators accumulators;
     main_loop(accumulators, pipe, warpgroup, round);
 
 #pragma unroll
+    for (int band = EARLY; band < AHEAD; ++band) fetch(band);
+#pragma unroll
     for (int band = 0; band < BANDS; ++band) {
 #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) {
-        float values[LANES];
+        Accumulator values[LANES];
         take_vector<Operands::B_IS_PACKED>(values, accumulators[r / 2], r % 2, band);
         if (has_band(band) && has_row(r))
           epilogue.finish(tile.batch, row(r), vector(band), values, columns[band % AHEAD], elements[band % AHEAD][r]);
@@ -221,7 +257,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
     for (int piece = 0; piece < BANDS * OWN_ROWS; ++piece) {
       const uint32 number = piece * CONSUMERS + threadIdx.x, owner = number / OWNED_VECTORS;
       const uint32 to = in_peer(pipe.partials() + rank * (LANES / 4) * PLANE_BYTES + number % OWNED_VECTORS * 16, owner);
-      float values[LANES];
+      Accumulator values[LANES];
       take_vector<Operands::B_IS_PACKED>(values, accumulators[piece % OWN_ROWS / 2], piece % 2, piece / OWN_ROWS);
 #pragma unroll
       for (int plane = 0; plane < LANES / 4; ++plane)
@@ -232,7 +268,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
       if (!is_live[i]) continue;
-      float values[LANES] = {};
+      Accumulator values[LANES] = {};
 #pragma unroll
       for (int plane = 0; plane < SPLIT_K * LANES / 4; ++plane)
         add_from_shared(values + plane % (LANES / 4) * 4, pipe.partials() + plane * PLANE_BYTES + (threadIdx.x + i * CONSUMERS) * 16);

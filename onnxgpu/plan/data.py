@@ -78,7 +78,7 @@ class TensorMap:
 
     buffer: Buffer
     offset: Expr
-    element: str  # "float16", "bfloat16" or "tf32"
+    element: str  # "float16", "bfloat16", "tf32", or "uint8" for any byte
     extents: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     box: tuple[int, ...]  # with `im2col`: channels, then pixels

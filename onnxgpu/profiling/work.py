@@ -13,6 +13,7 @@ _ARITHMETIC = {
     **dict.fromkeys(("tf32", "float"), "tf32"),
     **dict.fromkeys(("f16", "bf16", "float16", "bfloat16"), "fp16"),
     **dict.fromkeys(("s8", "u8", "int8", "uint8"), "int8"),
+    **dict.fromkeys(("e4m3", "e5m2"), "int8"),  # which wgmma multiplies at the same rate
 }
 
 

@@ -1,5 +1,7 @@
 """Products between DequantizeLinear and QuantizeLinear, which become products of the codes."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -118,7 +120,8 @@ def float8_layer(op_type, x_shape, w_shape, types=(E4M3, E4M3), dtype=np.float32
 
 
 def multiplies_float8(model, feeds, arch, **options):
-    return any("using A = float8" in x.kernel.source for x in plan_for(model, feeds, arch, **options).launches)
+    launches = plan_for(model, feeds, arch, **options).launches
+    return any(re.search(r"using A = float8|\.f32\.e[45]m", x.kernel.source) for x in launches)
 
 
 FLOAT8_LAYERS = {
@@ -130,9 +133,10 @@ FLOAT8_LAYERS = {
 
 
 @pytest.mark.parametrize("name", FLOAT8_LAYERS)
-def test_float8_products_agree_with_numpy(device, tensor_cores, monkeypatch, name):
+@pytest.mark.parametrize("tier", ["mma", "wgmma"])
+def test_float8_products_agree_with_numpy(device, hopper, monkeypatch, name, tier):
     model, feeds = FLOAT8_LAYERS[name]()
-    if device == "cuda":
+    if device == "cuda" and tier == "mma":
         with onnxgpu.Session(model, device=device) as session:
             if session.device.target.capability == 90:
                 monkeypatch.setenv("ONNXGPU_FORCE_ARCH", "sm_89")
@@ -151,16 +155,16 @@ def test_float8_products_agree_with_numpy(device, tensor_cores, monkeypatch, nam
         want = np.einsum("nchwij,ocij->nohw", windows, rough(constants["w"], "w", (-1, 1, 1, 1)))
     else:
         want = x @ rough(constants["w"], "w", -1)
-    with onnxgpu.Session(model, device=device) as session:
+    with onnxgpu.Session(model, device=device, tier=tier) as session:
         assert_same(session.run(None, feeds)[0], want.astype(feeds["x"].dtype), 1e-3)
     assert multiplies_float8(model, feeds, "sm_89") == (name != "one row")
 
 
 def test_float8_takes_tensor_cores_only_where_they_have_it_and_may_round():
     layer = FLOAT8_LAYERS["matrix"]()
-    architectures = "sm_75", "sm_86", "sm_89", "sm_100", "sm_120"
-    assert [arch for arch in architectures if multiplies_float8(*layer, arch)] == ["sm_89", "sm_120"]
+    architectures = "sm_75", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"
+    assert [arch for arch in architectures if multiplies_float8(*layer, arch)] == ["sm_89", "sm_90a", "sm_120"]
     assert not multiplies_float8(*layer, "sm_89", precision="fp32")
     assert not multiplies_float8(*float8_layer("MatMul", (19, 200), (200, 40), zero=1), "sm_89")
-    for arch, name in ("sm_89", "two types"), ("sm_120", "convolution"):
+    for arch, name in ("sm_89", "two types"), ("sm_90a", "two types"), ("sm_120", "convolution"):
         assert Nvrtc(arch).binaries([plan_for(*FLOAT8_LAYERS[name](), arch).launches[-1].kernel.source])

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxgpu.codegen.backends.portable.attention import PortableAttention
 from onnxgpu.codegen.backends.portable.gemm import Tile as PortableTile
+from tests.codegen.test_byte_products import float8_product, requantised
 from tests.codegen.test_packed_weights import gated_mlp, n_bits, plain
 from tests.codegen.test_products import convolution, linear
 from tests.codegen.test_shared_rows import group_norm
@@ -18,7 +19,7 @@ from tests.ops.microsoft.test_experts import layer_of_experts
 from tests.ops.ml import forests
 from tests.ops.ml import support as classical
 from tests.planner.test_attention import heads, masked_attention
-from tests.planner.test_quantized_products import codes, qdq
+from tests.planner.test_quantized_products import E4M3, codes, qdq
 from tests.support import decoders
 from tests.support.graphs import model_of, node, random
 from tests.support.tiles import FewRowsTile, MmaAttentionTile, MmaTile, WgmmaAttentionTile, WgmmaTile, with_tile
@@ -99,6 +100,15 @@ def _wgmma_multicast():
     return [Case("wgmma (multicast)", *linear(300, 584, 136, HALF), tile=WgmmaTile(2, 1, 128, multicast=True))]
 
 
+def _wgmma_bytes():
+    """With float8, a thread passes over each stage once for each piece of its tile."""
+    x, w = random(150, 1100).astype(E4M3), random(1100, 136).astype(E4M3)
+    return [
+        Case("wgmma (int8)", *requantised(70, 584, 128), tile=WgmmaTile(1, 1, 64, split_k=2, blocks_per_sm=2)),
+        Case("wgmma (runs)", *float8_product(x, w), tile=WgmmaTile(2, 2, 128, True)),
+    ]
+
+
 def _few_rows():
     """Several rounds, a last step and a last block that are not full, and fewer rows than the kernel could take."""
     free = {"dynamic": ["rows"]}
@@ -116,9 +126,8 @@ def _encoded(tier):
 
 
 def _integers(depth):
-    return Case(
-        "mma (int8)", *qdq("MatMul", codes(np.uint8, 2, 9, depth), codes(np.int8, depth, 24), 1, (24,), w_zero=1)
-    )
+    product = qdq("MatMul", codes(np.uint8, 2, 9, depth), codes(np.int8, depth, 24), 1, (24,), w_zero=1)
+    return Case("mma (int8)", *product, {"tier": "mma"})
 
 
 def _splits(tier):
@@ -304,6 +313,7 @@ GROUPS = {
     "wgmma-variants": _wgmma_variants,
     "wgmma-rounds": _wgmma_rounds,
     "wgmma-split": _wgmma_split,
+    "wgmma-bytes": _wgmma_bytes,
     "wgmma-multicast": _wgmma_multicast,
     "mma": lambda: [*_products("mma", depth=200, small_depth=24), _integers(48)],
     "splits": lambda: [*_splits("mma"), *_splits("turing"), *_splits("portable")],

@@ -10,12 +10,13 @@ from onnxgpu.devices.host.queue import HostQueue
 # The families that have a variant, and what shows it in the source.
 VARIANTS = {
     "split-K": ("wgmma", r"SPLIT_K = [2-8];"),
+    "runs": ("wgmma", r"RUN_STEPS = [1-9];"),
     "multicast": ("wgmma", r"MULTICAST = true"),
     "ping-pong": ("wgmma", r"PING_PONG = true"),
     "im2col": ("wgmma", r"copy_im2col\("),
     "N-major": ("wgmma", r"B_IS_N_MAJOR = true"),
     "tf32": ("wgmma", r"tf32|emulate_wgmma<float,"),
-    "int8": ("mma turing", r"using Accumulator = int32"),
+    "int8": ("wgmma mma turing", r"using Accumulator = int32"),
     "unaligned rows": ("wgmma mma turing", r"int LANES = 1;"),
     "few rows": ("mma turing", r"few_rows_gemm"),
     "prologue": ("mma", r"TOTALS = [12];"),

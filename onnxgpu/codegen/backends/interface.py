@@ -231,6 +231,7 @@ class Backend(ABC):
     # The types that it multiplies on tensor cores, for which the planner aligns operands and packs weights. With none,
     # it must take operands of any type and any strides.
     tensor_core_elements: ClassVar[Container[DType]] = ()
+    most_lanes: ClassVar[int] = 8  # adjacent columns that a thread can finish at once, given packed weights
     is_emulated_on_host: ClassVar[bool] = False  # whether its headers have a slow form for tests
     emulated_target: ClassVar[Target | None] = None  # what the host then plans for, if its own target will not do
     instructions: ClassVar[WarpInstructions | None] = None  # for the kernels on mma.sync that are no back end's

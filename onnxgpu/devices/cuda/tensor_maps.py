@@ -14,7 +14,7 @@ from onnxgpu.plan.data import TensorMap
 
 NBYTES = 128
 _Bytes = ctypes.c_char * NBYTES
-_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "tf32": "TFLOAT32"}
+_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "tf32": "TFLOAT32", "uint8": "UINT8"}
 _LAST_FAULTY_DRIVER = 13010
 _ANY_ADDRESS = 1 << 40  # the driver only checks an address's alignment
 

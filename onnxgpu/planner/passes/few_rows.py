@@ -19,7 +19,7 @@ from onnxgpu.ir.tensor import MatMul, Primitive, Tensor
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.passes.row_prologue import prologue_for
 from onnxgpu.planner.passes.tiers import is_few, matmul_element, options_for_product
-from onnxgpu.planner.passes.weight_packing import pack_codes, pack_matrix
+from onnxgpu.planner.passes.weight_packing import lanes_for, pack_codes, pack_matrix
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 ROW_BOUNDS = (1, 4, 16)  # a free number of rows gets a plan for each of these ranges
@@ -42,7 +42,7 @@ class _Candidate:
         element, result = self.form.element, self.product.outputs[0].dtype
         if self.quantized is not None:
             return pack_codes(graph, self.quantized, element, result)
-        return pack_matrix(graph, self.product.b, element, result)[0]
+        return pack_matrix(graph, self.product.b, element, lanes_for(element, result))[0]
 
 
 def _candidate(product: MatMul, options: Options) -> _Candidate | None:

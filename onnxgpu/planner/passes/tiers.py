@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnxgpu.codegen import backends, stencil_tiles
 from onnxgpu.codegen.attention import Attention
@@ -17,10 +17,10 @@ from onnxgpu.ir.magnitudes import overflows_float16
 from onnxgpu.ir.products import expand_conv, expand_matmul, matmul, product_by_bytes
 from onnxgpu.ir.quantized_weights import QuantizedWeights, as_quantized
 from onnxgpu.ir.sizes import Dim, product, round_up, unflatten
-from onnxgpu.ir.tensor import Conv, Layout, MatMul, Tensor, Window
+from onnxgpu.ir.tensor import Conv, Layout, Map, MatMul, Primitive, Tensor, Window
 from onnxgpu.ir.views import move_axis, padded_load, reshape
 from onnxgpu.plan.options import Options
-from onnxgpu.planner.passes.weight_packing import as_element, pack_codes, pack_matrix, pack_values
+from onnxgpu.planner.passes.weight_packing import as_element, lanes_for, pack_codes, pack_matrix, pack_values
 from onnxgpu.planner.passes.widen_operands import unrounded
 from onnxgpu.planner.segment_graph import SegmentGraph
 
@@ -31,13 +31,30 @@ MOST_VECTORS = 1  # with so few rows, a reduction that holds its weights before 
 def choose_tiers(graph: SegmentGraph, options: Options, remarks: list[str]) -> None:
     """Replaces each MatMul and Conv with a Product on one tier, or with a reduction."""
 
+    consumers = graph.consumers()
+
     def replacement(primitive: MatMul | Conv) -> list[Tensor]:
+        nonlocal consumers
+        result, kept_as = primitive.outputs[0], primitive.outputs[0].dtype
+        if primitive.inputs[0].dtype.itemsize == 1:
+            consumers = consumers if result in consumers else graph.consumers()
+            kept_as = _type_after_epilogue(graph, consumers, result)
         if isinstance(primitive, MatMul):
-            return [for_matmul(graph, primitive, options, remarks)]
-        return [for_conv(graph, primitive, options, remarks)]
+            return [for_matmul(graph, primitive, kept_as, options, remarks)]
+        return [for_conv(graph, primitive, kept_as, options, remarks)]
 
     graph.rewrite(MatMul | Conv, replacement)
     graph.rewrite(Attention, lambda attention: _with_unrounded_operands(graph, attention, options))
+
+
+def _type_after_epilogue(graph: SegmentGraph, consumers: Mapping[Tensor, Sequence[Primitive]], sums: Tensor) -> DType:
+    """Returns the type in which a product's result is likely to be stored: that where its chain of maps ends."""
+    tensor = sums
+    while tensor.dtype.itemsize > 1 and tensor not in graph.roots and consumers.get(tensor):
+        if not all(isinstance(user, Map) for user in consumers[tensor]):
+            break
+        tensor = consumers[tensor][-1].outputs[0]
+    return tensor.dtype
 
 
 def _with_unrounded_operands(graph: SegmentGraph, attention: Attention, options: Options) -> list[Tensor]:
@@ -103,7 +120,7 @@ def _with_quantized_weights(
     return Tensor(result.shape, result.dtype, Product((a,), None, 1, form, others=(weight,)))
 
 
-def for_matmul(graph: SegmentGraph, primitive: MatMul, options: Options, remarks: list[str]) -> Tensor:
+def for_matmul(graph: SegmentGraph, primitive: MatMul, kept_as: DType, options: Options, remarks: list[str]) -> Tensor:
     result, a, b = primitive.outputs[0], primitive.a, primitive.b
     options = options_for_product(result, (a, b), options, remarks)
     (rows, columns), k_size = result.shape[-2:], a.shape[-1]
@@ -120,13 +137,14 @@ def for_matmul(graph: SegmentGraph, primitive: MatMul, options: Options, remarks
     form = backend.operand_form(element)
     if not is_weight:
         return Tensor(result.shape, result.dtype, Product((a, b), None, 1, form, 128))
-    weights, k_bytes, unpacked = pack_matrix(graph, b, element, result.dtype)
+    lanes = min(lanes_for(element, kept_as), backend.most_lanes)
+    weights, k_bytes, unpacked = pack_matrix(graph, b, element, lanes)
     if element.is_float and rows <= MOST_VECTORS:
         return expand_matmul(result, unrounded(graph, a, options), unpacked)
     return Tensor(result.shape, result.dtype, Product((a, *weights.tensors), None, 1, form, k_bytes, weights.packing))
 
 
-def for_conv(graph: SegmentGraph, primitive: Conv, options: Options, remarks: list[str]) -> Tensor:
+def for_conv(graph: SegmentGraph, primitive: Conv, kept_as: DType, options: Options, remarks: list[str]) -> Tensor:
     result, x, weights = primitive.outputs[0], primitive.x, primitive.weights
     options = options_for_product(result, (x, weights), options, remarks)
     window, groups = primitive.window, primitive.groups
@@ -158,7 +176,8 @@ def for_conv(graph: SegmentGraph, primitive: Conv, options: Options, remarks: li
     def weight(group: Expr, column: Expr, tap: Expr, channel: Expr, mask: Expr) -> Expr:
         return weights.load((group * columns + column, channel, *unflatten(tap, window.kernel)), mask)
 
-    packed, k_bytes, packing = pack_values(weight, groups, taps, int(columns), int(channels), element, result.dtype)
+    lanes = min(lanes_for(element, kept_as), backend.most_lanes)
+    packed, k_bytes, packing = pack_values(weight, groups, taps, int(columns), int(channels), element, lanes)
     form = backend.operand_form(element)
     return Tensor(result.shape, result.dtype, Product((x, packed), window, groups, form, k_bytes, packing))
 

@@ -26,8 +26,16 @@ def as_element(x: Tensor, element: DType) -> Tensor:
     return narrow(x, element) if element.is_float and element.itemsize > 1 else x
 
 
-def _packing(columns: int, channels: int, k_bytes: int, element: DType, result: DType) -> Packing:
-    lanes = 8 if min(element.itemsize, result.itemsize) == 2 else 4
+def lanes_for(element: DType, result: DType) -> int:
+    """Returns how many adjacent columns a thread should finish at once, if it stores them as `result`."""
+    if element.itemsize == 1:
+        return max(4, 16 // result.itemsize)
+    return 8 if min(element.itemsize, result.itemsize) <= 2 else 4
+
+
+def _packing(columns: int, channels: int, k_bytes: int, element: DType, lanes: int) -> Packing:
+    lanes = 8 if lanes == 16 and columns % 64 else lanes
+    lanes = 4 if element.itemsize == 1 and columns % lanes else lanes
     return Packing(1 if columns % lanes and columns > WIDE else lanes, -(-channels * element.itemsize // k_bytes))
 
 
@@ -38,11 +46,11 @@ def pack_values(
     columns: int,
     channels: int,
     element: DType,
-    result: DType,
+    lanes: int,
 ) -> tuple[Tensor, int, Packing]:
     """Returns weight(group, column, tap, channel, mask) in packed order, the bytes of a step, and the packing."""
     k_bytes = k_bytes_for(channels, element)
-    step_k, packing = k_bytes // element.itemsize, _packing(columns, channels, k_bytes, element, result)
+    step_k, packing = k_bytes // element.itemsize, _packing(columns, channels, k_bytes, element, lanes)
 
     def value(step: Expr, place: Expr, k: Expr) -> Expr:
         group, tap, part = unflatten(step, (groups, taps, packing.steps_per_tap))
@@ -53,11 +61,11 @@ def pack_values(
     return stored(as_element(generate(shape, value), element), Layout()), k_bytes, packing
 
 
-def pack_matrix(graph: SegmentGraph, b: Tensor, element: DType, result: DType) -> tuple[PackedWeights, int, Tensor]:
+def pack_matrix(graph: SegmentGraph, b: Tensor, element: DType, lanes: int) -> tuple[PackedWeights, int, Tensor]:
     """Returns a matrix's packed values, the bytes of a step, and the matrix as a view of the packed values."""
     depth, columns = map(int, b.shape)
     packed, k_bytes, packing = pack_values(
-        lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, columns, depth, element, result
+        lambda _, n, __, k, mask: b.load((k, n), mask), 1, 1, columns, depth, element, lanes
     )
     step_k = packed.shape[-1]
     unpacked = generate(b.shape, lambda k, column: packed[k // step_k, packing.place_of(column), k % step_k])
@@ -124,7 +132,7 @@ def _packed_scales(weights: QuantizedWeights, packing: Packing, groups: int, enc
 def pack_codes(graph: SegmentGraph, weights: QuantizedWeights, element: DType, result: DType) -> PackedWeights:
     """Returns codes and scales in the order of kernels/common/packed_weights.cuh."""
     (depth, columns), code_type, zero = weights.shape, weights.code_type, weights.zero
-    packing = _packing(columns, depth, FRAGMENT_K * element.itemsize, element, result)
+    packing = _packing(columns, depth, FRAGMENT_K * element.itemsize, element, lanes_for(element, result))
     groups = int(round_up(columns, max(4 * packing.lanes, FRAGMENT_N))) // FRAGMENT_N
     is_fixed = zero.is_const and is_exact_in(zero, FLOAT16, whole=True) and not (code_type.is_float and zero.attr)
     encoding = Encoding(

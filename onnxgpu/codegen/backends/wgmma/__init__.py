@@ -1,18 +1,19 @@
 """The wgmma back end: Hopper's warpgroup instructions, for sm_90a alone."""
 
 from onnxgpu.codegen.backends.interface import Backend
-from onnxgpu.codegen.backends.wgmma import tma
+from onnxgpu.codegen.backends.wgmma import instruction, tma
 from onnxgpu.codegen.backends.wgmma.attention import WgmmaAttention
 from onnxgpu.codegen.backends.wgmma.encoded_gemm import WgmmaEncodedGemm
 from onnxgpu.codegen.backends.wgmma.gemm import WgmmaGemm
-from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.tensor import Conv, MatMul
 from onnxgpu.plan.options import HOPPER_ON_HOST, Target
 
 
 class Wgmma(Backend):
     rank = 90
-    tensor_core_elements = (FLOAT16, BFLOAT16, FLOAT32)
+    tensor_core_elements = tuple(instruction.TYPES)
+    most_lanes = 16
     is_emulated_on_host, emulated_target = True, HOPPER_ON_HOST
     gemm, attention = WgmmaGemm, WgmmaAttention
     encoded_gemm = WgmmaEncodedGemm

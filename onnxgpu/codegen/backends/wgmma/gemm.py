@@ -22,6 +22,8 @@ from onnxgpu.plan.data import Launch
 
 _STRIPED_WEIGHT_BYTES = 8 << 20
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
+_MAIN_LOOP_REGISTERS = 32  # for addresses alone
+FLOAT8_RUN = 128  # how many float8 products the tensor cores sum, in about 14 bits, before float32 takes over
 
 
 class WgmmaGemm(Generator[Tile]):
@@ -54,15 +56,26 @@ class WgmmaGemm(Generator[Tile]):
             self.operands.row_stride is None,
             sum(storage.dtype.itemsize for storage in moved),
             sum(8 if x.op in ("erf", "tanh", "exp", "div") else 1 for x in walk(values) if x.dtype.is_float and x.args),
+            self._run_steps(),
         )
 
+    def _run_steps(self) -> int:
+        element, steps = self.product.element, FLOAT8_RUN // self.product.k_bytes
+        return steps if element.is_float and element.itemsize == 1 and self.operands.steps.high > steps else 0
+
+    def _free_registers(self, tile: Tile) -> tuple[int, int]:
+        """Returns how many registers are left for what the epilogue loads: during the main loop, and after it."""
+        free = tile.register_limit - tile.accumulators
+        return free - max(
+            _SPARE_REGISTERS, _MAIN_LOOP_REGISTERS + tile.run_registers(self.work)
+        ), free - _SPARE_REGISTERS
+
     def _has_registers_for(self, tile: Tile) -> bool:
-        rows = 2 * tile.slabs
-        needed = self.epilogue.registers(rows)
+        rows, (during, after) = 2 * tile.slabs, self._free_registers(tile)
         if tile.split_k > 1:
             vectors = -(-tile.columns // (4 * self.work.lanes) * rows // tile.split_k)
-            needed = (self.epilogue.registers(1) + 3) * vectors
-        return tile.accumulators + needed + _SPARE_REGISTERS <= tile.register_limit
+            return (self.epilogue.registers(1) + 3) * vectors <= during
+        return during >= 0 and self.epilogue.registers(rows) <= after
 
     def tiles(self) -> list[Tile]:
         count = self.context.options.target.multiprocessors
@@ -74,8 +87,8 @@ class WgmmaGemm(Generator[Tile]):
 
     def _write_tile(self, writer: KernelWriter, tile: Tile) -> None:
         problem, work = self.problem, self.work
-        spare = tile.register_limit - tile.accumulators - _SPARE_REGISTERS
-        ahead = spare // max(1, self.epilogue.registers(2 * tile.slabs))
+        band_registers, bands = max(1, self.epilogue.registers(2 * tile.slabs)), tile.columns // (4 * work.lanes)
+        early, ahead = (max(0, min(free // band_registers, bands)) for free in self._free_registers(tile))
         is_striped = work.columns * work.steps * work.k_bytes > _STRIPED_WEIGHT_BYTES
         with define_struct(
             writer,
@@ -84,18 +97,22 @@ class WgmmaGemm(Generator[Tile]):
             WARPGROUPS=tile.warpgroups,
             SLABS=tile.slabs,
             N=tile.columns,
+            PIECE_N=tile.piece_columns(work),
             K_BYTES=work.k_bytes,
+            RUN_STEPS=work.run_steps,
             STAGES=tile.stages(work),
             PING_PONG=tile.ping_pong,
             SPLIT_K=tile.split_k,
             MULTICAST=tile.multicast,
             STRIPE=2048 // tile.cluster_rows if is_striped else 1,
-            AHEAD=max(1, min(ahead, tile.columns // (4 * work.lanes))),
+            EARLY=early,
+            AHEAD=max(1, ahead),
             DIVIDES_M=algebra.content(problem.rows) % tile.cluster_rows == 0,
             DIVIDES_N=algebra.content(problem.columns) % tile.columns == 0,
             **self._more_constants(tile),
         ) as struct:
-            write_instruction(struct, "multiply", self.product.element, tile.columns, work.b_is_n_major)
+            a, b = map(self.product.element_of, range(2))
+            write_instruction(struct, "multiply", a, tile.piece_columns(work), work.b_is_n_major, b_element=b)
 
     def launch(self, tile: Tile) -> Launch:
         problem, writer = self.problem, KernelWriter(self.context)

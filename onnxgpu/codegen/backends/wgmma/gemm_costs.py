@@ -30,6 +30,7 @@ class Costs:
 
 
 COSTS = Costs()
+_RESTART_CYCLES = 70  # from the end of one wgmma to the start of another that was issued only then
 
 
 def estimate(tile: Tile, work: Workload, multiprocessors: int, costs: Costs = COSTS) -> float:
@@ -39,6 +40,10 @@ def estimate(tile: Tile, work: Workload, multiprocessors: int, costs: Costs = CO
     waves, steps = math.ceil(blocks / usable), -(-work.steps // tile.split_k)
 
     multiply = elements * work.k_bytes * costs.multiply
+    if work.run_steps and (tile.ping_pong or tile.warpgroups * min(waves, tile.blocks_per_sm) == 1):
+        # No other warpgroup uses the tensor cores while this one adds a run's sums.
+        width = tile.piece_columns(work)
+        multiply *= 1 + (width / 2 + _RESTART_CYCLES) / (width * work.run_steps * work.k_bytes / 64)
     b_bytes = tile.columns * (costs.multicast_share if tile.multicast else 1) * work.k_bytes
     copy_a = tile.rows * max(work.k_bytes * costs.copied_byte, costs.im2col_row * work.uses_im2col)
     latency = costs.copy_latency / (tile.stages(work) * min(waves, tile.blocks_per_sm))

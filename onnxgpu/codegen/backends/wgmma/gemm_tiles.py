@@ -26,6 +26,7 @@ class Workload:
     uses_im2col: bool
     epilogue_bytes: int  # read and written, for each element of the result
     epilogue_operations: int
+    run_steps: int = 0  # after so many steps the tensor cores' sums are added in float32, if they are not exact enough
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ class Tile:
     def accumulators(self) -> int:
         """How many registers of each consumer thread hold accumulators."""
         return self.slabs * self.columns // 2
+
+    def piece_columns(self, work: Workload) -> int:
+        """Returns the width of one instruction."""
+        return self.columns // 2 if work.run_steps and self.columns > 192 else self.columns
+
+    def run_registers(self, work: Workload) -> int:
+        """Returns how many more registers the main loop takes for the sums of one run."""
+        return self.piece_columns(work) // 2 if work.run_steps else 0
 
     @property
     def threads(self) -> int:
@@ -88,7 +97,10 @@ class Tile:
         """Returns whether the tile can do the work, and is worth estimating."""
         if self.stages(work) < min(3, -(-work.steps // self.split_k)) or (work.b_is_n_major and self.columns % 64):
             return False
-        if self.columns >= 2 * work.columns and self.columns > (64 if work.b_is_n_major else 32):
+        if self.columns % (4 * work.lanes) or self.stages(work) < work.run_steps:
+            return False
+        narrowest = 64 if work.b_is_n_major else max(32, 4 * work.lanes)
+        if self.columns >= 2 * work.columns and self.columns > narrowest:
             return False
         if self.multicast:  # keeping two blocks in step pays only in long, plain GEMMs that fill the device
             is_long = work.steps >= 8 and self.count(work) > multiprocessors * 0.9

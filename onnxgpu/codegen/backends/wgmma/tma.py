@@ -57,7 +57,7 @@ def has_tensor_map(product: Product, operand: int, read: Expr) -> bool:
     """Returns whether a tensor map can describe an operand where it stands."""
     tensor = product.operands[operand]
     view = as_strided(read, tensor.variables)
-    if view is None or view.storage.dtype is not product.element:
+    if view is None or view.storage.dtype is not product.element_of(operand):
         return False
     inner = _contiguous_axis(product, operand, view)
     others = [
@@ -127,7 +127,8 @@ class Operands:
         size = self.product.element.itemsize
         strides = tuple(index(ROW_ALIGNMENT) if extent is ONE else stride * size for extent, stride in axes[1:])
         box = tuple(box) if im2col else (*box, *[1] * (len(axes) - len(box)))
-        extents, element = tuple(extent for extent, _ in axes), _MAP_TYPES[self.product.element]
+        extents = tuple(extent for extent, _ in axes)
+        element = "uint8" if size == 1 else _MAP_TYPES[self.product.element]
         return TensorMap(view.storage.buffer, view.start * size, element, extents, strides, box, box[0] * size, im2col)
 
     def _batch_axes(self, view: StridedView) -> tuple[list[tuple[Expr, Expr]], list[Expr]]:
