@@ -3,6 +3,7 @@
 #include "shared_addresses.h"
 
 template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() { return dynamic_shared_start(); }
+template <class Layout> DEVICE Layout& dynamic_shared_as() { return shared_at<Layout>(dynamic_shared_start(), 128); }
 
 // A copy spoils its destination at once, and lands only when it is waited for. So a wait that is missing shows.
 static void copy_later(uint8* to, const uint8* from, unsigned bytes, bool is_there) {

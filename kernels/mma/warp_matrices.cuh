@@ -31,6 +31,11 @@ template <int BYTES> DEVICE SharedAddress dynamic_shared_memory() {
   return uint32(__cvta_generic_to_shared(memory));
 }
 
+template <class Layout> DEVICE Layout& dynamic_shared_as() {
+  extern __shared__ __align__(128) uint8 memory[];
+  return *reinterpret_cast<Layout*>(memory);
+}
+
 DEVICE uint32 load_word(SharedAddress from) {
   uint32 word;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from));

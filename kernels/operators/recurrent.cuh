@@ -1,13 +1,11 @@
 // The time loop of a recurrent layer. A block takes one direction of one sequence through all its steps, so blocks
 // never meet. With a QUANTISED state, whose scale spans the batch, a block takes all the sequences of its direction.
-//
-// The generated part supplies the cell (relay and advance), length_of, Sizes::steps, batch and blocks, and the buffers
-//   projected [time][row][direction][gate][WIDTH]    weights          [direction][WIDTH][gate][PITCH]
-//   sequence  [time][direction][row][WIDTH]          initial, states  [state][direction][row][WIDTH]
+// recurrent_layer.cuh describes what is generated. The weights are [direction][WIDTH][gate][PITCH].
 //
 // Thread t owns the units t, t + THREADS and so on, and alone touches their states. Threads share only the workspace.
 #pragma once
 #include "collective.cuh"
+#include "recurrent_layer.cuh"
 
 struct Workspace {
   Sum vector[PITCH];                  // what the weights multiply
@@ -34,10 +32,6 @@ template <int FIRST, int LAST> DEVICE void multiply(const Arguments& p, Index di
   __syncthreads();  // the partials are complete, and the vector has been read
 }
 
-DEVICE Index state_offset(const Sizes& s, Index state, Index direction, Index row) {
-  return ((state * DIRECTIONS + direction) * s.batch() + row) * WIDTH;
-}
-
 // The values of one unit, once the first READY gates have their products.
 template <int READY>
 DEVICE UnitValues gather(const Arguments& p, const Sizes& s, const Workspace& work, Value scale, Index direction,
@@ -45,7 +39,7 @@ DEVICE UnitValues gather(const Arguments& p, const Sizes& s, const Workspace& wo
   UnitValues values = {};
 #pragma unroll
   for (int gate = 0; gate < READY; ++gate) {
-    values.projected[gate] = projected(p)[(((time * s.batch() + row) * DIRECTIONS + direction) * GATES + gate) * WIDTH + unit];
+    values.projected[gate] = projected_at(p, s, direction, row, time)[gate * WIDTH + unit];
     Sum total = 0;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) total += work.partials[part][gate][unit];
@@ -87,9 +81,7 @@ KERNEL(THREADS, 1) {
         const Index at = state_offset(s, k, direction, row) + unit;
         states(p)[at] = length ? initial(p)[at] : 0;
       }
-      const Value zero = 0;
-      for (Index time = length; WRITES_SEQUENCE && time < s.steps(); ++time)
-        store<1>(sequence(p) + state_offset(s, time, direction, row) + unit, &zero);
+      clear_after(p, s, direction, row, length, unit);
     }
   }
 
@@ -105,7 +97,7 @@ KERNEL(THREADS, 1) {
     }
 
     for (Index row = first_row; row < end_row; ++row) {
-      const Index length = length_of(p, s, row), time = direction < FIRST_REVERSED ? step : length - 1 - step;
+      const Index length = length_of(p, s, row), time = time_of(direction, step, length);
       if (step >= length) continue;
       const Value* hidden = states(p) + state_offset(s, 0, direction, row);
       for (int unit = threadIdx.x; unit < WIDTH; unit += THREADS) work.vector[unit] = quantiser(hidden[unit]);
@@ -113,13 +105,13 @@ KERNEL(THREADS, 1) {
 
       if constexpr (EARLY_GATES < GATES) {
         for (int unit = threadIdx.x; unit < WIDTH; unit += THREADS)
-          work.vector[unit] = relay(p, s, direction, unit, gather<EARLY_GATES>(p, s, work, 1, direction, row, time, unit));
+          work.vector[unit] = CellFunctions::relay(p, s, direction, unit, gather<EARLY_GATES>(p, s, work, 1, direction, row, time, unit));
         multiply<EARLY_GATES, GATES>(p, direction, work);
       }
 
       for (int unit = threadIdx.x; unit < WIDTH; unit += THREADS) {
         Value next[STATES];
-        advance(p, s, direction, unit, gather<GATES>(p, s, work, quantiser.scale(), direction, row, time, unit), next);
+        CellFunctions::advance(p, s, direction, unit, gather<GATES>(p, s, work, quantiser.scale(), direction, row, time, unit), next);
 #pragma unroll
         for (int k = 0; k < STATES; ++k) states(p)[state_offset(s, k, direction, row) + unit] = next[k];
         if constexpr (WRITES_SEQUENCE) store<1>(sequence(p) + state_offset(s, time, direction, row) + unit, next);

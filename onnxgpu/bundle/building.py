@@ -84,5 +84,6 @@ def build_for(
         tuple(coverage.spans),
         tuple(coverage.gaps),
         0 if target.arch == HOST.arch else max(map(nvrtc.cuda_major_of, binaries.values())),
+        max((kernel.cluster for kernel in kernels), default=1),
     )
     return Built(build, members, frozenset(name for plan in plans for name in plan.read_inputs))

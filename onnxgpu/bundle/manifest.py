@@ -62,6 +62,7 @@ class Build:
     spans: tuple[Span, ...] = ()
     gaps: tuple[str, ...] = ()  # for people: what lacks a plan all the same
     cuda: int = 0  # the major version that the kernels need of a GPU's driver
+    cluster: int = 1  # the most blocks that a kernel's clusters have
 
 
 @dataclass(frozen=True)

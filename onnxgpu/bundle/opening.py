@@ -44,7 +44,9 @@ def open_bundle(archive: Archive, options: SavedOptions, planner: Planner, devic
     misfit = _misfit(manifest, build, options, planner, device)
     if build is not None and misfit is None:
         # Plans that are made later then come to the same tiles, and often find their kernels in the bundle.
-        target = replace(device.target, multiprocessors=max(1, build.multiprocessors))
+        target = replace(
+            device.target, multiprocessors=max(1, build.multiprocessors), cluster_limit=device.target.largest_cluster
+        )
         planner.options = replace(planner.options, target=target)
         planner.shelf = BundledPlans(archive, arch, planner.graph)
         why = "the bundle lacks kernels for these sizes, this path through the model, or profiling"
@@ -71,6 +73,8 @@ def _misfit(
         return f"was compiled for CUDA {build.cuda}, and this driver is for CUDA {device.driver_version // 1000}"
     if build.shared_bytes > target.shared_memory:
         return f"needs {build.shared_bytes:,} bytes of shared memory, and this device has {target.shared_memory:,}"
+    if build.cluster > target.largest_cluster:
+        return f"needs clusters of {build.cluster} blocks, and this device's have at most {target.largest_cluster}"
     differences = {
         f"the precision {saved.precision}": saved.precision != asked.precision,
         "another tier": backends.best(planning_options(target, saved)) is not backends.best(options),

@@ -20,6 +20,7 @@ from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Graph, Node
 from onnxgpu.ops.items import Items
 from onnxgpu.plan.data import Body
+from onnxgpu.plan.options import Options
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ Integers: TypeAlias = Tensor | Sequence[int]  # many operands were attributes in
 
 class Tracer(Protocol):
     assumptions: Assumptions
+    options: Options
 
     @property
     def node(self) -> Node: ...

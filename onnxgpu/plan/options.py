@@ -13,13 +13,17 @@ def capability_of(arch: str) -> int:
     return int(arch.partition("_")[2].rstrip("af") or 0)
 
 
+PORTABLE_CLUSTER = 8  # blocks, which every GPU with clusters can launch
+
+
 @dataclass(frozen=True)
 class Target:
-    """The machine that kernels are chosen for. A plan stays right on any number of multiprocessors."""
+    """What kernels are chosen for. A plan is right on any number of multiprocessors, if its clusters fit."""
 
     arch: str  # "sm_90a", or "host"
     shared_memory: int  # bytes that one block may use
     multiprocessors: int
+    cluster_limit: int = 16  # less if the real device has fewer multiprocessors than kernels are chosen for
 
     @property
     def capability(self) -> int:
@@ -32,6 +36,13 @@ class Target:
     @property
     def has_clusters(self) -> bool:
         return self.capability >= 90 or self == HOPPER_ON_HOST
+
+    @property
+    def largest_cluster(self) -> int:
+        """A cluster lies in one of at most 8 groups of multiprocessors, and only the data centre's GPUs allow 16."""
+        if not self.has_clusters:
+            return 1
+        return self.cluster_limit if self.capability < 110 and self.multiprocessors > 8 * 15 else PORTABLE_CLUSTER
 
 
 HOST = Target("host", 48 * 1024, 8)

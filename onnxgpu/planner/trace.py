@@ -75,7 +75,7 @@ class Trace:
         self.assumptions = Assumptions(values)
         self.in_memory: dict[Tensor, Storage] = {}
         self.liveness = Liveness(self.in_memory)
-        self.lowering = Lowering(self.assumptions, self, model.strings, model.options.allows("fusion"))
+        self.lowering = Lowering(self.assumptions, self, model.strings, model.options)
         self._declared = {info.name: info.shape for info in (*model.graph.inputs, *model.graph.overridable)}
         self._fixed = model.history.all_symbols(feeds) if is_specialised else {}
         self._rewritten = _changed_values(feeds, model.examples) if is_specialised else set()

@@ -16,6 +16,7 @@ from onnxgpu.validation.reference import evaluate
 from tests.bundle.support import SCALING, X, members_of, no_compiler, saved
 from tests.custom.simulated_gpu import OK, SimulatedGpu
 from tests.executor.test_control_flow import recurrence
+from tests.ops.test_recurrent_mma import plain
 from tests.support import mock_driver
 from tests.support.graphs import assert_same, model_of, node, random
 from tests.support.subgraphs import i64
@@ -165,3 +166,15 @@ def test_a_loop_whose_path_was_learnt_on_the_host(path, arch):
 @pytest.mark.gpu
 def test_a_tuned_bundle(path):
     check_on_the_gpu(saved(path, PRODUCT, "cuda", rows(512), tune=True), PRODUCT, [rows(512)])
+
+
+def test_a_bundle_whose_clusters_are_too_large_for_the_gpu_is_rebuilt(path, simulate):
+    case = plain("LSTM", 3, 2, 768, directions=1)
+    saved(path, case.model, "host", case.feeds, arch="sm_90")
+    simulate(is_compiling=True)
+    with (
+        pytest.warns(onnxgpu.BundleWarning, match="clusters of 16 blocks"),
+        onnxgpu.Session(path, device="cuda") as session,
+    ):
+        session.run(None, case.feeds)
+        assert 1 < max(kernel.cluster for kernel in session.device.functions) <= 8

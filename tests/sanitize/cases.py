@@ -244,17 +244,26 @@ def _algebra():
     ]
 
 
-def _recurrent():
-    def layer(op_type, gates, width, **attributes):
-        weights = random(1, gates * width, 5), random(1, gates * width, width, scale=width**-0.5)
-        return _one(op_type, random(3, 2, 5), *weights, outputs="y h", hidden_size=width, **attributes)
+def _recurrent_layer(op_type, gates, width, **attributes):
+    weights = random(1, gates * width, 5, scale=0.3), random(1, gates * width, width, scale=width**-0.5)
+    return _one(op_type, random(3, 2, 5), *weights, outputs="y h", hidden_size=width, **attributes)
 
+
+def _recurrent_on_tensor_cores():
+    return [
+        Case("recurrent (mma)", *_recurrent_layer("LSTM", 4, 37)),
+        Case("recurrent (cluster)", *_recurrent_layer("GRU", 3, 200, direction="reverse")),
+        Case("recurrent (streamed)", *_recurrent_layer("LSTM", 4, 650)),
+    ]
+
+
+def _recurrent():
     weights = codes(np.int8, 1, 5, 4 * 70), codes(np.int8, 1, 70, 4 * 70), *[None] * 5
     scales = [np.float32([0.004]), np.int8([0])] * 2
     quantised = _one("DynamicQuantizeLSTM", random(3, 2, 5), *weights, *scales, domain="com.microsoft", hidden_size=70)
     return [
-        Case("recurrent", *layer("LSTM", 4, 37), {"precision": "fp32"}),
-        Case("recurrent", *layer("GRU", 3, 70, direction="reverse"), {"precision": "fp32"}),
+        Case("recurrent", *_recurrent_layer("LSTM", 4, 37), {"precision": "fp32"}),
+        Case("recurrent", *_recurrent_layer("GRU", 3, 70, direction="reverse"), {"precision": "fp32"}),
         Case("recurrent (quantised)", *quantised),
     ]
 
@@ -333,6 +342,7 @@ GROUPS = {
     "stencils": _stencils,
     "algebra": _algebra,
     "recurrent": _recurrent,
+    "recurrent-mma": _recurrent_on_tensor_cores,
     "experts": _experts,
     "classical": _classical,
     "copies": _copies,

@@ -1,6 +1,7 @@
 """Makes the back ends take other tiles than they would choose."""
 
 import contextlib
+import dataclasses
 import random
 from unittest import mock
 
@@ -12,6 +13,7 @@ from onnxgpu.codegen.backends.portable import gemm as portable_gemm
 from onnxgpu.codegen.backends.wgmma import attention as wgmma_attention
 from onnxgpu.codegen.backends.wgmma import encoded_gemm
 from onnxgpu.codegen.backends.wgmma import gemm as wgmma_gemm
+from onnxgpu.ops.recurrent import mma_tiles as recurrent_tiles
 
 WgmmaTile, MmaAttentionTile, WgmmaAttentionTile = wgmma_gemm.Tile, mma_attention.Tile, wgmma_attention.Tile
 WGMMA_TILES, MMA_TILES, ATTENTION_TILES = (
@@ -43,6 +45,18 @@ def with_tile(tile, generator=None):
 
 
 @contextlib.contextmanager
+def recurrent_tile(resident_clusters=None, **fields):
+    """Every recurrent layer on tensor cores takes its likeliest tile, with these fields changed."""
+    ranked = recurrent_tiles.tiles_for
+    with contextlib.ExitStack() as stack:
+        if resident_clusters:
+            stack.enter_context(mock.patch.object(recurrent_tiles.Tile, "resident_clusters", resident_clusters))
+        changed = lambda work: [dataclasses.replace(ranked(work)[0], **fields)]  # noqa: E731
+        stack.enter_context(mock.patch.object(recurrent_tiles, "tiles_for", changed))
+        yield
+
+
+@contextlib.contextmanager
 def shuffled_tiles(seed):
     """Every kernel takes any tile that suits it, or one of the next back end's, wherever tuning may."""
 
@@ -53,9 +67,14 @@ def shuffled_tiles(seed):
 
         return tiles
 
+    def any_recurrent_tile(work, ranked=recurrent_tiles.tiles_for):
+        found = ranked(work)
+        return random.Random(seed).sample(found, len(found))
+
     kinds = "gemm", "attention", "encoded_gemm", "few_rows"
     generators = {getattr(backends.named(tier), kind, None) for tier in backends.tiers() for kind in kinds} - {None}
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(recurrent_tiles, "tiles_for", any_recurrent_tile))
         for each in (x for x in generators if "tiles" in vars(x)):
             stack.enter_context(mock.patch.object(each, "tiles", shuffled(each.tiles)))
         yield

@@ -21,7 +21,7 @@ from onnxgpu.devices.memory.span import Memory, Pitched
 from onnxgpu.devices.toolchain.compilers import Nvrtc, NvrtcForDriver
 from onnxgpu.errors import DeviceError, UsageError
 from onnxgpu.plan.data import Kernel, TensorMap
-from onnxgpu.plan.options import GPU_ARCHITECTURES, Target, capability_of, target_named
+from onnxgpu.plan.options import GPU_ARCHITECTURES, PORTABLE_CLUSTER, Target, capability_of, target_named
 
 OLDEST_CAPABILITY = 60
 _LEAST_SHARED_BYTES = 48 * 1024  # which a block has on every GPU, without opting in
@@ -147,6 +147,8 @@ class CudaDevice(Device):
                     function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
                 )
             )
+        if kernel.cluster > PORTABLE_CLUSTER:
+            check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
         return module, function
 
     def _allocate(self, nbytes: int) -> Memory:

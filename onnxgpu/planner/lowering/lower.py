@@ -24,6 +24,7 @@ from onnxgpu.loader import Graph, Node, limits
 from onnxgpu.ops.context import Strings, Value, tensors_in, tracing
 from onnxgpu.ops.items import Items
 from onnxgpu.plan.data import Body, value_name
+from onnxgpu.plan.options import Options
 from onnxgpu.plan.strings import StringTable
 from onnxgpu.planner.lowering.formulas import Shortener
 from onnxgpu.planner.lowering.liveness import Liveness
@@ -80,14 +81,14 @@ def live_nodes(graph: Graph, outputs: Sequence[str]) -> list[Node]:
 class Lowering:
     """Lowers the nodes of a model and its subgraphs. Operators see it as their `Tracer`."""
 
-    def __init__(self, assumptions: Assumptions, segmenter: Segmenter, strings: StringTable, fuses: bool) -> None:
-        self.assumptions = assumptions
+    def __init__(self, assumptions: Assumptions, segmenter: Segmenter, strings: StringTable, options: Options) -> None:
+        self.assumptions, self.options = assumptions, options
         self.tensors: list[Tensor] = []  # by serial number
         self.notes: dict[str, str] = {}
         self.numbering = 0  # a checksum of those tensors
         self.generator: Tensor | None = None  # the random state, once a node has asked for it
         self.largest: tuple[int, Node | None] = 0, None  # the bytes of the largest result, and its node
-        self._segmenter, self._strings, self._fuses = segmenter, strings, fuses
+        self._segmenter, self._strings, self._fuses = segmenter, strings, options.allows("fusion")
         self._liveness, self._shortener = segmenter.liveness, Shortener(assumptions, self._read_formula)
         self._draws: Counter[str] = Counter()
         self._repeats, self._breaks, self._total_draws = Repeats(), 0, 0

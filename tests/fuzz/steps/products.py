@@ -72,6 +72,21 @@ def product_of_old_values(b):
 
 
 @step("product")
+def recurrent_layer(b):
+    x, (op_type, gates) = b.pick("f", [3]), b.random.choice([("RNN", 1), ("GRU", 3), ("GRU", 3), ("LSTM", 4)])
+    depth, width, directions = b.shape(x)[2], b.random.choice([3, 16, 20, 33, 70]), b.random.randint(1, 2)
+    require(isinstance(depth, int) and max(values[x].size // depth for values in b.runs) <= 150)
+    weights = [
+        b.fresh([directions, gates * width, n], scale=0.5 * n**-0.5, is_weight=b.chance(0.85)) for n in (depth, width)
+    ]
+    bias = [b.fresh([directions, 2 * gates * width], scale=0.3)] if b.chance(0.6) else []
+    direction = "bidirectional" if directions == 2 else b.random.choice(["forward", "reverse"])
+    options = {"linear_before_reset": b.random.randint(0, 1)} if op_type == "GRU" else {}
+    b.add(op_type, x, *weights, *bias, outputs=2, hidden_size=width, direction=direction, **options)
+    epilogue(b)
+
+
+@step("product")
 def einsum(b):
     x = b.pick("f", range(2, 5))
     sizes = dict(zip("abcd", b.shape(x), strict=False))

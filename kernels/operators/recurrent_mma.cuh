@@ -1,0 +1,249 @@
+// The time loop of a recurrent layer on tensor cores. A cluster of CLUSTER blocks, which may be one, takes one direction
+// of up to ROWS sequences through all their steps. Each block owns UNITS hidden units and keeps their weights throughout.
+//
+// A step has a product, in which the weights are the A operand and the sequences the columns. A warp multiplies 16 units
+// of every gate by one of PARTS parts of K, in SLICES of 32 bytes. Its first slices are in registers, the next in shared
+// memory, and any others come from L2 each time. Then each thread advances CELLS cells, each one unit of one sequence,
+// and the new hidden state goes to the shared memory of every block. A GRU that resets early does all that twice a step.
+//
+// recurrent_layer.cuh describes what is generated. The weights are [direction][rank][warp][slice][gate][lane] fragments.
+#pragma once
+#include "hopper.cuh"
+#include "recurrent_layer.cuh"
+
+constexpr int WARPS = THREADS / 32, GROUPS = UNITS / 16, COLUMN_TILES = (ROWS + 7) / 8, CELLS = (ROWS * UNITS + THREADS - 1) / THREADS;
+constexpr int PER_CHUNK = 16 / sizeof(Element), DEPTH = PARTS * SLICES * 2 * PER_CHUNK, HELD_SLICES = SLICES_IN_REGISTERS + SLICES_IN_SHARED;
+constexpr int VECTOR_PITCH = (PARTS * SLICES | 1) * 2 * PER_CHUNK;  // an odd number of slices, so that rows fall in different banks
+
+using Fragment = Packed<uint32, 4>;
+
+struct SharedMemory {
+  Fragment weights[SLICES_IN_SHARED ? WARPS * SLICES_IN_SHARED * GATES * 32 : 1];
+  Element vectors[2][ROWS][VECTOR_PITCH];  // what the weights multiply; a peer may fill one while the other is still read
+  float partials[PARTS][GATES][ROWS][UNITS + 4];
+  Element outgoing[CELLS * THREADS];
+  uint64 filled[2];  // the barriers of the vectors
+};
+static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
+
+// Rounds the weights of a TF32 fragment, which the tensor cores would truncate.
+DEVICE Fragment fetch_fragment(const Fragment* from) {
+  Fragment fragment = *from;
+#pragma unroll
+  for (int i = 0; i < 4 && is_same<Element, float>; ++i) fragment.items[i] = to_tf32(fragment.items[i]);
+  return fragment;
+}
+
+DEVICE Element as_operand(Value x) {
+  if constexpr (is_same<Element, float>) x = bit_cast<float>(to_tf32(bit_cast<uint32>(x)));
+  return encode<Element>(x);
+}
+
+// A warp's part of the weights.
+struct WarpWeights {
+  const Fragment* in_global;
+  Fragment *in_shared, in_registers[SLICES_IN_REGISTERS ? SLICES_IN_REGISTERS : 1][GATES];
+
+  DEVICE void fetch() {
+#pragma unroll 8
+    for (int i = 0; i < SLICES_IN_SHARED * GATES; ++i) in_shared[32 * i] = fetch_fragment(in_global + 32 * (SLICES_IN_REGISTERS * GATES + i));
+#pragma unroll
+    for (int i = 0; i < SLICES_IN_REGISTERS * GATES; ++i) in_registers[i / GATES][i % GATES] = fetch_fragment(in_global + 32 * i);
+  }
+
+  // Leaves in `partials` the product of a vector with the gates from FIRST up to LAST.
+  template <int FIRST, int LAST> DEVICE void multiply(SharedMemory& memory, int buffer) const {
+    const int warp = threadIdx.x / 32, part = warp / GROUPS, down = threadIdx.x % 32 / 4, across = threadIdx.x % 4;
+    float sums[GATES][COLUMN_TILES][4] = {};
+    auto add = [&](int slice, const Fragment* fragments) {
+#pragma unroll
+      for (int tile = 0; tile < COLUMN_TILES; ++tile) {
+        const Element* row = memory.vectors[buffer][8 * tile + 8 <= ROWS ? 8 * tile + down : op_min(8 * tile + down, ROWS - 1)];
+        const auto b = load<2>(reinterpret_cast<const uint32*>(row) + (part * SLICES + slice) * 8 + 2 * across);
+#pragma unroll
+        for (int gate = FIRST; gate < LAST; ++gate) Instructions::mma<Element, Element>(sums[gate][tile], fragments[gate].items, b[0], b[1]);
+      }
+    };
+#pragma unroll 1
+    for (int first = HELD_SLICES; STREAMS && first < SLICES; first += SLICES_IN_FLIGHT) {
+      Fragment fragments[SLICES_IN_FLIGHT][GATES];
+#pragma unroll
+      for (int i = 0; i < SLICES_IN_FLIGHT; ++i)
+#pragma unroll
+        for (int gate = FIRST; gate < LAST; ++gate) fragments[i][gate] = fetch_fragment(in_global + 32 * ((first + i) * GATES + gate));
+#pragma unroll
+      for (int i = 0; i < SLICES_IN_FLIGHT; ++i) add(first + i, fragments[i]);
+    }
+    // The two kinds take turns, so that those in registers hide the loads of the others.
+#pragma unroll
+    for (int i = 0; i < SLICES_IN_REGISTERS || i < SLICES_IN_SHARED; ++i) {
+      Fragment fragments[GATES];
+#pragma unroll
+      for (int gate = FIRST; gate < LAST && i < SLICES_IN_SHARED; ++gate) fragments[gate] = in_shared[32 * (i * GATES + gate)];
+      if (i < SLICES_IN_REGISTERS) add(i, in_registers[i]);
+      if (i < SLICES_IN_SHARED) add(SLICES_IN_REGISTERS + i, fragments);
+    }
+#pragma unroll
+    for (int gate = FIRST; gate < LAST; ++gate)
+#pragma unroll
+      for (int i = 0; i < 4 * COLUMN_TILES; ++i)
+        if (const int row = i / 4 * 8 + 2 * across + i % 2; row < ROWS)
+          memory.partials[part][gate][row][warp % GROUPS * 16 + i / 2 % 2 * 8 + down] = sums[gate][i / 4][i % 4];
+  }
+};
+
+// Passes each vector from the threads that compute it to all blocks. The vectors take the two buffers in turn.
+//
+// No barrier says that a buffer or `partials` may be overwritten. A vector is complete only when every block has sent its
+// share, and a block does that only after it has read both for the vector before.
+struct Exchange {
+  SharedMemory& memory;
+  const int rank, rows;
+  uint32 received = 0;
+
+  DEVICE int buffer() const { return received & 1; }
+  DEVICE void expect(int which) const { arrive_expecting(shared_address(memory.filled + which), rows * CLUSTER * UNITS * sizeof(Element)); }
+
+  DEVICE void start() const {
+    constexpr int PADDING = DEPTH - CLUSTER * UNITS;
+    if constexpr (PADDING > 0)
+      for (int i = threadIdx.x; i < 2 * ROWS * PADDING; i += THREADS) memory.vectors[i % 2][i / 2 % ROWS][CLUSTER * UNITS + i / 2 / ROWS] = {};
+    if constexpr (CLUSTER > 1) {
+      if (threadIdx.x < 32 && is_elected()) barrier_init(shared_address(memory.filled), 1), barrier_init(shared_address(memory.filled + 1), 1), publish_barriers();
+      __syncthreads();
+      if (threadIdx.x == 0) expect(0), expect(1);
+      cluster_sync();
+    }
+  }
+
+  // The threads that hold one chunk's units share out the blocks that it goes to.
+  DEVICE void send(const Value (&values)[CELLS]) const {
+#pragma unroll
+    for (int i = 0; i < CELLS; ++i) {
+      const uint32 cell = i * THREADS + threadIdx.x;
+      if constexpr (CLUSTER > 1) memory.outgoing[cell] = as_operand(values[i]);
+      else if (cell / UNITS < rows) memory.vectors[buffer()][cell / UNITS][cell % UNITS] = as_operand(values[i]);
+    }
+    if constexpr (CLUSTER > 1) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < CELLS; ++i) {
+        const uint32 first = i * THREADS + threadIdx.x % (32 / PER_CHUNK) * PER_CHUNK + threadIdx.x / 32 * 32;
+        if (first / UNITS >= rows) continue;
+        const auto chunk = load<4>(reinterpret_cast<const float*>(memory.outgoing + first));
+        const uint32 to = shared_address(&memory.vectors[buffer()][first / UNITS][rank * UNITS + first % UNITS]);
+#pragma unroll
+        for (int turn = 0; turn < CLUSTER; turn += PER_CHUNK)
+          if (const uint32 peer = turn + threadIdx.x % 32 / (32 / PER_CHUNK); peer < CLUSTER)
+            send_to_peer(in_peer(to, peer), in_peer(shared_address(memory.filled + buffer()), peer), chunk.items);
+      }
+    }
+  }
+
+  template <int FIRST, int LAST> DEVICE void receive_and_multiply(const WarpWeights& own) {
+    if constexpr (CLUSTER > 1) wait_phase(shared_address(memory.filled + buffer()), received >> 1 & 1);
+    else __syncthreads();
+    own.multiply<FIRST, LAST>(memory, buffer());
+    __syncthreads();
+    if constexpr (CLUSTER > 1)
+      if (threadIdx.x == THREADS - 1) expect(buffer());
+    ++received;
+  }
+};
+
+// One unit of one sequence. A cell of padding has no steps, and stays zero.
+struct Cell {
+  UnitValues values;
+  Index row, length;
+  int own_row, own_unit, unit;
+
+  DEVICE void fetch_projected(const Arguments& p, const Sizes& s, Index direction, Index step) {
+    if (step >= length) return;
+#pragma unroll
+    for (int gate = 0; gate < GATES; ++gate)
+      values.projected[gate] = projected_at(p, s, direction, row, time_of(direction, step, length))[gate * WIDTH + unit];
+  }
+
+  template <int FIRST, int LAST> DEVICE void add_up(const SharedMemory& memory) {
+#pragma unroll
+    for (int gate = FIRST; gate < LAST; ++gate) {
+      values.recalled[gate] = memory.partials[0][gate][own_row][own_unit];
+#pragma unroll
+      for (int part = 1; part < PARTS; ++part) values.recalled[gate] += memory.partials[part][gate][own_row][own_unit];
+    }
+  }
+};
+
+KERNEL(THREADS, 1) {
+  const Sizes s(p);
+  let_successor_start();
+  const Index cluster = Index(blockIdx.x / CLUSTER), direction = cluster % DIRECTIONS, first_row = cluster / DIRECTIONS * s.rows();
+  if (first_row >= s.batch()) return wait_for_inputs();
+  SharedMemory& memory = dynamic_shared_as<SharedMemory>();
+  const int rank = blockIdx.x % CLUSTER, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  Exchange exchange = {memory, rank, int(op_min<Index>(s.rows(), s.batch() - first_row))};
+  exchange.start();
+
+  WarpWeights own;
+  own.in_global = reinterpret_cast<const Fragment*>(weights(p)) + ((direction * CLUSTER + rank) * WARPS + warp) * (SLICES * GATES * 32) + lane;
+  own.in_shared = memory.weights + warp * (SLICES_IN_SHARED * GATES * 32) + (SLICES_IN_SHARED ? lane : 0);
+  if (!WEIGHTS_ARE_CONSTANT) wait_for_inputs();
+  own.fetch();
+  if (WEIGHTS_ARE_CONSTANT) wait_for_inputs();
+
+  Index longest = 0;
+  for (int row = 0; row < exchange.rows; ++row) longest = op_max(longest, length_of(p, s, first_row + row));
+  Cell cells[CELLS];
+  Value vector[CELLS];
+  auto is_real = [&](const Cell& cell) { return cell.own_row < exchange.rows && cell.unit < WIDTH; };
+#pragma unroll
+  for (int i = 0; i < CELLS; ++i) {
+    Cell& cell = cells[i];
+    cell.own_row = (i * THREADS + threadIdx.x) / UNITS, cell.own_unit = (i * THREADS + threadIdx.x) % UNITS;
+    cell.row = first_row + cell.own_row, cell.unit = rank * UNITS + cell.own_unit;
+    cell.length = is_real(cell) ? length_of(p, s, cell.row) : 0, cell.values = {};
+#pragma unroll
+    for (int k = 0; k < STATES; ++k)
+      if (cell.length) cell.values.states[k] = initial(p)[state_offset(s, k, direction, cell.row) + cell.unit];
+    cell.fetch_projected(p, s, direction, 0), vector[i] = cell.values.states[0];
+  }
+  if (longest) exchange.send(vector);
+
+#pragma unroll 1
+  for (Index step = 0; step < longest; ++step) {
+    constexpr int LATE = EARLY_GATES % GATES;
+    if constexpr (LATE > 0) {
+      exchange.receive_and_multiply<0, LATE>(own);
+#pragma unroll
+      for (int i = 0; i < CELLS; ++i)
+        if (Cell& cell = cells[i]; step < cell.length) cell.add_up<0, LATE>(memory), vector[i] = CellFunctions::relay(p, s, direction, cell.unit, cell.values);
+      exchange.send(vector);
+    }
+    exchange.receive_and_multiply<LATE, GATES>(own);
+#pragma unroll
+    for (int i = 0; i < CELLS; ++i)
+      if (Cell& cell = cells[i]; step < cell.length) {
+        Value next[STATES];
+        cell.add_up<LATE, GATES>(memory), CellFunctions::advance(p, s, direction, cell.unit, cell.values, next);
+#pragma unroll
+        for (int k = 0; k < STATES; ++k) cell.values.states[k] = next[k];
+        vector[i] = next[0];
+      }
+    if (step + 1 < longest) exchange.send(vector);  // nothing may be on its way to a block that exits
+#pragma unroll
+    for (int i = 0; i < CELLS; ++i) {
+      Cell& cell = cells[i];
+      cell.fetch_projected(p, s, direction, step + 1);
+      if (WRITES_SEQUENCE && step < cell.length)
+        store<1>(sequence(p) + state_offset(s, time_of(direction, step, cell.length), direction, cell.row) + cell.unit, cell.values.states);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < CELLS; ++i)
+    if (const Cell& cell = cells[i]; is_real(cell)) {
+#pragma unroll
+      for (int k = 0; k < STATES; ++k) states(p)[state_offset(s, k, direction, cell.row) + cell.unit] = cell.values.states[k];
+      clear_after(p, s, direction, cell.row, cell.length, cell.unit);
+    }
+}

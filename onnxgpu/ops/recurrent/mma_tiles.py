@@ -1,0 +1,152 @@
+"""The ways to spread a recurrent layer's weights over a cluster, and how long a step takes with each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from onnxgpu.plan.options import PORTABLE_CLUSTER
+
+_MOST_WARPS = 16
+_ROW_COUNTS = (8, 16, 24, 32, 48, 64)
+_OTHER_REGISTERS = 36  # for addresses and the cell's arithmetic
+_FRAGMENT_BYTES = 512
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All about a layer and the GPU that the choice of tile depends on."""
+
+    width: int
+    gates: int
+    products: int  # in a step
+    directions: int
+    batch: int
+    has_fixed_batch: bool
+    itemsize: int
+    shared_bytes: int  # that a block may use
+    multiprocessors: int
+    largest_cluster: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's part of a layer. kernels/operators/recurrent_mma.cuh explains the terms."""
+
+    work: Workload
+    units: int
+    parts: int
+    rows: int
+
+    @property
+    def cluster(self) -> int:
+        return _ceil_div(self.work.width, self.units)
+
+    @property
+    def warps(self) -> int:
+        return self.units // 16 * self.parts
+
+    @property
+    def slices(self) -> int:
+        return _ceil_div(self.cluster * self.units * self.work.itemsize, 32 * self.parts)
+
+    @property
+    def _cells(self) -> int:
+        return _ceil_div(self.rows * self.units, 32 * self.warps)
+
+    @property
+    def _slice_bytes(self) -> int:
+        """The bytes of one slice of every warp's weights."""
+        return self.warps * self.work.gates * _FRAGMENT_BYTES
+
+    @property
+    def _buffer_bytes(self) -> int:
+        """The shared memory that holds no weights."""
+        vectors = 2 * self.rows * (self.parts * self.slices | 1) * 32
+        partials = self.parts * self.work.gates * self.rows * (self.units + 4) * 4
+        return vectors + partials + self._cells * 32 * self.warps * self.work.itemsize + 32
+
+    @property
+    def _spare_registers(self) -> int:
+        limit, gates = min(255, 512 // _ceil_div(self.warps, 4) // 8 * 8), self.work.gates
+        return limit - _OTHER_REGISTERS - 4 * gates * _ceil_div(self.rows, 8) - self._cells * (gates + 7)
+
+    @property
+    def fits(self) -> bool:
+        return self._buffer_bytes <= self.work.shared_bytes and self._spare_registers >= 8 * self.work.gates
+
+    @property
+    def placement(self) -> tuple[int, int, int]:
+        """How many of a warp's slices are in registers and in shared memory, and how many others it fetches at once."""
+        room = self._spare_registers // (4 * self.work.gates)
+        in_shared = (self.work.shared_bytes - self._buffer_bytes) // self._slice_bytes
+        if self.slices <= room:
+            return self.slices, 0, 1
+        if self.slices <= room - 1 + in_shared:  # the loads from shared memory need registers too
+            return room - 1, self.slices - room + 1, 1
+        in_flight = max(1, min(room - 1, _ceil_div(48 << 10, self._slice_bytes), self.slices - room - in_shared + 1))
+        streamed = _ceil_div(self.slices - (room - in_flight) - in_shared, in_flight) * in_flight
+        if streamed > self.slices:
+            return 0, 0, 1
+        in_registers = min(room - in_flight, self.slices - streamed)
+        return in_registers, self.slices - streamed - in_registers, in_flight
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._buffer_bytes + self.placement[1] * self._slice_bytes
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The weights that a block reads from L2 at each step."""
+        return (self.slices - sum(self.placement[:2])) * self._slice_bytes
+
+    @property
+    def resident_clusters(self) -> int:
+        """How many run at once for each direction. Large ones leave some multiprocessors over."""
+        sevenths = 7 if self.cluster <= 2 else 6 if self.cluster <= PORTABLE_CLUSTER else 5
+        usable = self.work.multiprocessors * sevenths // 7
+        return max(1, usable // self.cluster // self.work.directions)
+
+    @property
+    def least_clusters(self) -> int:
+        """How many a batch is spread over, though fewer could hold it. Those that read L2 would slow each other."""
+        return 1 if self.streamed_bytes else self.resident_clusters
+
+    def cycles(self) -> float:
+        """Returns an estimate of the time of one step of the whole batch."""
+        work, (_, in_shared, _) = self.work, self.placement
+        clusters = min(work.batch, max(self.least_clusters, _ceil_div(work.batch, self.rows)))
+        rows, column_tiles = _ceil_div(work.batch, clusters), _ceil_div(self.rows, 8)
+        products = self.slices * max(_ceil_div(self.warps, 4) * work.gates * column_tiles * 8, 24 * work.products)
+        loads = (in_shared * self._slice_bytes + self.warps * self.slices * column_tiles * 256 * work.products) / 128
+        blocks = min(clusters, self.resident_clusters) * self.cluster * work.directions
+        streaming = self.streamed_bytes / min(48, 2500 / blocks)
+        cells = _ceil_div(rows * self.units, 32 * self.warps) * (120 + 4 * self.parts * work.gates)
+        exchange = 300 + rows * work.width * work.itemsize / 16 if self.cluster > 1 else 0
+        step = max(products, loads) + streaming + work.products * (100 + 4 * self.warps + cells + exchange)
+        return step * _ceil_div(clusters, self.resident_clusters)
+
+    def __str__(self) -> str:
+        blocks = f"{self.cluster} block{'s' * (self.cluster > 1)} of {self.warps} warps"
+        return f"{blocks} for {self.rows} sequence{'s' * (self.rows > 1)}"
+
+
+def _tiles(work: Workload) -> Iterator[Tile]:
+    clusters = range(1, work.largest_cluster + 1)
+    for units, parts in itertools.product({16 * _ceil_div(work.width, 16 * x) for x in clusters}, (1, 2, 3, 4, 8)):
+        tile = Tile(work, units, parts, 1)
+        if tile.warps > _MOST_WARPS or (parts > 1 and tile.slices < 2):
+            continue
+        spread, unit = _ceil_div(work.batch, tile.resident_clusters), 1 if work.has_fixed_batch else 8
+        for rows in {unit * _ceil_div(min(x, work.batch), unit) for x in (*_ROW_COUNTS, min(spread, _ROW_COUNTS[-1]))}:
+            yield replace(tile, rows=rows)
+
+
+def tiles_for(work: Workload) -> list[Tile]:
+    """Returns the tiles that fit, the likeliest first."""
+    return sorted((x for x in _tiles(work) if x.fits), key=lambda x: (x.cycles(), x.cluster, x.warps, x.rows, x.units))
