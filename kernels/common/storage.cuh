@@ -170,6 +170,12 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) 
   }
 };
 
+// The even or the odd ones of twice as many adjacent elements.
+template <class T, int COUNT, int SIDE> struct EveryOther {
+  Packed<T, 2 * COUNT> both;
+  DEVICE auto operator[](int i) const { return both[2 * i + SIDE]; }
+};
+
 template <int COUNT, class T> DEVICE Packed<T, COUNT> load(const T* at, bool mask = true) {
 #if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDA_ARCH__)
   // When GCC 12 vectorises a gather whose index comes from a comparison, it takes true for -1. So it must not see one.

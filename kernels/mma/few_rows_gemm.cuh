@@ -1,6 +1,6 @@
 // A GEMM of up to 16 rows with constant weights, whose time is that of reading them. The weights are mma.sync's 16-row
 // operand and the rows its 8-column one. They go from memory straight to registers, the first of them while earlier
-// kernels still run. A block takes GROUPS groups of 16 columns from each matrix. Its warps take turns along K, each with
+// kernels still run. A block takes GROUPS groups of 16 columns. Its warps take turns along K, each with
 // LOADS steps in flight, and at the end add up their sums in a fixed order.
 //
 // If STAGED, the block first computes all of A into shared memory, by a prologue that may sum along the rows, as a norm
@@ -19,11 +19,12 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
   using Weights = typename Operands::Weights;
   using ConstantValues = typename Operands::ConstantValues;
   static constexpr int THREADS = Tile::THREADS, WARPS = THREADS / 32, LOADS = Tile::LOADS, GROUPS = Tile::GROUPS;
-  static constexpr int ROWS = Operands::MOST_ROWS, MATRICES = Operands::MATRICES, STEPS = Operands::STEPS, TOTALS = Operands::TOTALS;
-  static constexpr int FRAGMENTS = GROUPS * MATRICES, ROW_GROUPS = (ROWS + 7) / 8, TILE_N = 16 * GROUPS;
+  static constexpr int ROWS = Operands::MOST_ROWS, STEPS = Operands::STEPS, TOTALS = Operands::TOTALS;
+  static constexpr int LANES = Epilogue::LANES, ROW_GROUPS = (ROWS + 7) / 8, TILE_N = 16 * GROUPS;
   static constexpr int ROUNDS = (STEPS + WARPS * LOADS - 1) / (WARPS * LOADS), OCTETS = 8 * STEPS;
   static constexpr int OWN_OCTETS = Tile::STAGED ? (OCTETS + THREADS - 1) / THREADS : 1;  // of each row, in the prologue
-  static constexpr int OWN_RESULTS = (ROWS * TILE_N + THREADS - 1) / THREADS;
+  static constexpr int OWN_RESULTS = (ROWS * TILE_N / LANES + THREADS - 1) / THREADS;
+  static_assert(LANES <= 2, "only two adjacent columns are stored side by side");
 
   using StagedRows = Octet<Element>[ROWS][Tile::STAGED ? OCTETS + 4 : 1];  // padded, so that two rows' banks differ
 
@@ -104,7 +105,7 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
 
   // Groups past the end repeat the first, and their results are dropped.
   static DEVICE int64 group_of(int fragment) {
-    const int64 group = int64(blockIdx.x) * GROUPS + fragment % GROUPS;
+    const int64 group = int64(blockIdx.x) * GROUPS + fragment;
     return Operands::STORED_GROUPS % GROUPS == 0 || group < Operands::STORED_GROUPS ? group : 0;
   }
 
@@ -112,12 +113,12 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
     const int warp = threadIdx.x / 32, thread = threadIdx.x % 32;
     auto step_of = [&](int round, int i) { return (round * LOADS + i) * WARPS + warp; };
     auto has_step = [&](int step) { return STEPS % (WARPS * LOADS) == 0 || step < STEPS; };
-    typename Weights::Fragment fragments[LOADS][FRAGMENTS];
+    typename Weights::Fragment fragments[LOADS][GROUPS];
     auto fetch = [&](int round, int i) {
       if (!has_step(step_of(round, i))) return;
 #pragma unroll
-      for (int f = 0; f < FRAGMENTS; ++f)
-        operands.weights(f / GROUPS).fetch(fragments[i][f], group_of(f), int64(step_of(round, 0)) + i * WARPS, thread);
+      for (int f = 0; f < GROUPS; ++f)
+        operands.weights().fetch(fragments[i][f], group_of(f), int64(step_of(round, 0)) + i * WARPS, thread);
     };
     ConstantValues constants[OWN_OCTETS];
 #pragma unroll
@@ -126,20 +127,20 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
     for (int i = 0; i < LOADS; ++i) fetch(0, i);
     wait_for_inputs();
 
-    auto row_of = [&](int i) { return int(threadIdx.x + i * THREADS) / TILE_N; };
-    auto place_of = [&](int i) { return int(threadIdx.x + i * THREADS) % TILE_N; };
+    auto row_of = [&](int i) { return int(threadIdx.x + i * THREADS) * LANES / TILE_N; };
+    auto place_of = [&](int i) { return int(threadIdx.x + i * THREADS) * LANES % TILE_N; };
     auto column_of = [&](int i) { return column_at(Index(blockIdx.x) * TILE_N + place_of(i)); };
     auto is_live = [&](int i) { return row_of(i) < ROWS && row_of(i) < epilogue.rows() && column_of(i) < epilogue.columns(); };
     typename Epilogue::ColumnValues columns[OWN_RESULTS];
     typename Epilogue::ElementValues elements[OWN_RESULTS];
 #pragma unroll
     for (int i = 0; i < OWN_RESULTS; ++i)
-      if (is_live(i)) columns[i] = epilogue.fetch_columns(0, column_of(i)), elements[i] = epilogue.fetch_elements(0, row_of(i), column_of(i));
+      if (is_live(i)) columns[i] = epilogue.fetch_columns(0, column_of(i) / LANES), elements[i] = epilogue.fetch_elements(0, row_of(i), column_of(i) / LANES);
 
     SHARED StagedRows staged;
     if constexpr (Tile::STAGED) stage_a(staged, constants);
 
-    float sums[FRAGMENTS][ROW_GROUPS][4] = {};
+    float sums[GROUPS][ROW_GROUPS][4] = {};
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
 #pragma unroll
@@ -151,7 +152,7 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
 #pragma unroll
           for (int g = 0; g < ROW_GROUPS; ++g) a[g] = read_a(staged, 8 * g + thread / 4, 8 * step_of(round, i) + 4 * part + thread % 4);
 #pragma unroll
-          for (int f = 0; f < FRAGMENTS; ++f) {
+          for (int f = 0; f < GROUPS; ++f) {
             const auto upper = Weights::octet(fragments[i][f], part, 0), lower = Weights::octet(fragments[i][f], part, 1);
 #pragma unroll
             for (int w = 0; w < 2 * int(sizeof(Element)); w += 2) {
@@ -165,9 +166,9 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
       }
     }
 
-    SHARED float partials[WARPS][ROWS][16 * FRAGMENTS + 4];
+    SHARED float partials[WARPS][ROWS][16 * GROUPS + 4];
 #pragma unroll
-    for (int f = 0; f < FRAGMENTS; ++f)
+    for (int f = 0; f < GROUPS; ++f)
 #pragma unroll
       for (int j = 0; j < 4 * ROW_GROUPS; ++j)
         if (const int row = j / 4 * 8 + thread % 4 * 2 + j % 2; row < ROWS) partials[warp][row][16 * f + j % 4 / 2 * 8 + thread / 4] = sums[f][j / 4][j % 4];
@@ -175,12 +176,12 @@ template <class Tile, class Operands, class Epilogue> struct FewRowsGemm {
 #pragma unroll
     for (int i = 0; i < OWN_RESULTS; ++i) {
       if (!is_live(i)) continue;
-      float totals[MATRICES] = {};
+      float totals[LANES] = {};
 #pragma unroll
       for (int from = 0; from < WARPS; ++from)
 #pragma unroll
-        for (int matrix = 0; matrix < MATRICES; ++matrix) totals[matrix] += partials[from][row_of(i)][matrix * TILE_N + place_of(i)];
-      epilogue.finish(0, row_of(i), column_of(i), totals, columns[i], elements[i]);
+        for (int lane = 0; lane < LANES; ++lane) totals[lane] += partials[from][row_of(i)][place_of(i) + lane];
+      epilogue.finish(0, row_of(i), column_of(i) / LANES, totals, columns[i], elements[i]);
     }
   }
 };

@@ -7,7 +7,8 @@ and three functions, in which `n` counts vectors of `LANES` adjacent columns:
     ElementValues fetch_elements(batch, m, n)   loads the rest, such as a residual
     finish(batch, m, n, sums, columns, elements)    computes and stores one vector
 
-A second result's sums follow the first's. The loads are apart from `finish` so that a template can start them early.
+The loads are apart from `finish` so that a template can start them early. An epilogue that reads both columns of a
+pair, as a gate does, has at least two lanes. Templates need know no more of it.
 If the template goes on to work with one of the values, `finish` also gives it that, in a last parameter `float* kept`.
 """
 
@@ -17,28 +18,54 @@ from collections.abc import Sequence
 
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Store
-from onnxgpu.codegen.lanes import Lanes
+from onnxgpu.codegen.lanes import Lanes, PairLanes
 from onnxgpu.codegen.product import SUMS, Problem
 from onnxgpu.codegen.structs import define_part
 from onnxgpu.codegen.writer import KernelWriter
 from onnxgpu.ir import algebra
-from onnxgpu.ir.expr import TRUE, Expr
-from onnxgpu.ir.traverse import Substitution
+from onnxgpu.ir.expr import TRUE, Expr, held
+from onnxgpu.ir.traverse import Substitution, substitute, walk
 
 UNALIGNED_STAGING_BYTES = 1280  # of shared memory for each warp, in kernels/common/unaligned_rows.cuh
+_SIDES = ("even_sums", "odd_sums")
+
+
+def _sums_in(stores: Sequence[Store]) -> list[Expr]:
+    return list(
+        {x: None for store in stores for x in walk((store.value, store.offset)) if x.op == "held" and x.attr == SUMS}
+    )
+
+
+def reads_pairs(problem: Problem, stores: Sequence[Store]) -> bool:
+    """Returns whether the stores read sums by their place in a pair of columns."""
+    return any(x.args != problem.result.variables for x in _sums_in(stores))
+
+
+def _placed(problem: Problem, stores: Sequence[Store], column: Expr) -> list[Store]:
+    place = Substitution(zip(problem.result.variables, problem.position(column), strict=True))
+    return [store.placed(place) for store in stores]
+
+
+def _placed_in_pairs(problem: Problem, stores: Sequence[Store], pair: Expr) -> list[Store]:
+    """Returns the stores of a pair's two columns. Those of a result that has one element a pair come once."""
+    placed = list(dict.fromkeys(x for side in (0, 1) for x in _placed(problem, stores, pair * 2 + side)))
+    sides = {x: int((x.args[problem.product.column_axis] - pair * 2).attr) for x in _sums_in(placed)}
+    by_side = Substitution((x, held(_SIDES[side], x.dtype, pair)) for x, side in sides.items())
+    return [store.placed(by_side) for store in placed]
 
 
 class Epilogue:
-    """The stores that follow a product, for one vector of columns in one row."""
+    """The stores that follow a product, for one vector of `width` columns in one row."""
 
-    def __init__(self, problem: Problem, stores: Sequence[Store], lane_count: int, kept: Expr | None = None) -> None:
-        self.problem, self.lanes = problem, Lanes(lane_count)
-        _, column = self.lanes.spread("n", problem.columns)
-        is_whole = algebra.content(problem.columns) % lane_count == 0
+    def __init__(self, problem: Problem, stores: Sequence[Store], width: int, kept: Expr | None = None) -> None:
+        self.problem, self.is_paired = problem, reads_pairs(problem, stores)
+        self.width = max(width, 2) if self.is_paired else width
+        self.lanes = PairLanes(self.width // 2) if self.is_paired else Lanes(width)
+        _, column = self.lanes.spread("n", problem.columns // 2 if self.is_paired else problem.columns)
+        is_whole = algebra.content(problem.columns) % self.width == 0
         self.is_inside = TRUE if is_whole else column < problem.columns
-        place = Substitution(zip(problem.result.variables, problem.position(column), strict=True))
-        self.stores = [store.placed(place) for store in stores]
-        self.kept = [] if kept is None else [place(kept)]
+        self.stores = (_placed_in_pairs if self.is_paired else _placed)(problem, stores, column)
+        self.kept = [] if kept is None else [substitute(kept, problem.result.variables, problem.position(column))]
         reads = self.lanes.fetchable([*(store.value for store in self.stores), *self.kept], not is_whole)
         self.column_reads = [read for read in reads if problem.row not in read.variables]
         self.element_reads = [read for read in reads if problem.row in read.variables]
@@ -53,7 +80,7 @@ class Epilogue:
     def write(self, writer: KernelWriter, name: str = "Epilogue") -> None:
         problem, lanes = self.problem, self.lanes
         sizes = {"batches": problem.batches, "rows": problem.rows, "columns": problem.columns}
-        with define_part(writer, name, sizes, LANES=lanes.count) as part:
+        with define_part(writer, name, sizes, LANES=self.width) as part:
             part.line(f"using Accumulator = {cpp.value_type(problem.accumulator)};")
             fetched = lanes.define_fetch(part, "Column", "Index batch, Index n", self.column_reads)
             fetched |= lanes.define_fetch(part, "Element", "Index batch, Index m, Index n", self.element_reads)
@@ -61,7 +88,7 @@ class Epilogue:
                 "DEVICE void finish(Index batch, Index m, Index n, const Accumulator* sums, "
                 f"const ColumnValues& columns, const ElementValues& elements{', float* kept' * len(self.kept)})"
             )
-            sums = dict(zip(SUMS, ("sums[{lane}]", f"sums[{lanes.count} + {{lane}}]"), strict=True))
+            sums = {SUMS: "sums[{lane}]"} | {x: f"sums[2 * {{lane}} + {side}]" for side, x in enumerate(_SIDES)}
             with part.nested(header, sums) as body:
                 body.fetched.update(fetched)
                 for value in self.kept:

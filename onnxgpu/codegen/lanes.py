@@ -10,7 +10,7 @@ from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Store, reads_in
 from onnxgpu.codegen.writer import Block
 from onnxgpu.ir import algebra
-from onnxgpu.ir.expr import TRUE, Expr, index, variable
+from onnxgpu.ir.expr import ONE, TRUE, Expr, index, variable
 from onnxgpu.ir.traverse import walk
 
 MOST_LANES = 8
@@ -117,3 +117,44 @@ class Lanes:
         for store, start, name in zip(stores, starts, names, strict=True):
             if start is not None:
                 block.line(f"store<{self.count}>({block.address(store.storage, start, is_written=True)}, {name});")
+
+
+class PairLanes(Lanes):
+    """Lanes that stand for a pair of adjacent elements each. What has an element for both still moves in one access."""
+
+    def _alternating(self, offset: Expr) -> tuple[Expr, int] | None:
+        """Returns the aligned start and the side, if the offset is that of every other element from there."""
+        rest = offset - self.variable * 2
+        side = algebra.terms_of(rest).get(ONE, 0) % 2
+        is_aligned = self.vary(offset) and not self.vary(rest) and algebra.content(rest - side) % (2 * self.count) == 0
+        return (rest - side, side) if is_aligned else None
+
+    def access(self, read: Expr, is_ragged: bool = False) -> tuple[Expr, int] | None:
+        found = None if is_ragged or self.vary(read.args[0]) else self._alternating(read.args[1])
+        return super().access(read, is_ragged) if found is None else (found[0], 2 * self.count)
+
+    def packed_type(self, read: Expr) -> str:
+        if (found := self._alternating(read.args[1])) is None:
+            return super().packed_type(read)
+        return f"EveryOther<{cpp.storage_type(read.attr.dtype)}, {self.count}, {found[1]}>"
+
+    def fetch(self, block: Block, read: Expr) -> str:
+        text = super().fetch(block, read)
+        return text if self._alternating(read.args[1]) is None else f"{self.packed_type(read)}{{{text}}}"
+
+    def store(self, block: Block, stores: Sequence[Store], is_inside: Expr = TRUE) -> None:
+        sides = {(x.storage, *found): x for x in stores if (found := self._alternating(x.offset))}
+        woven = {
+            (storage, start): (x, sides[storage, start, 1])
+            for (storage, start, side), x in sides.items()
+            if side == 0 and (storage, start, 1) in sides
+        }
+        for (storage, start), pair in woven.items():
+            name = block.writer.fresh("out")
+            block.line(f"{cpp.value_type(pair[0].value.dtype)} {name}[{2 * self.count}];")
+            with self.loop(block, [x.value for x in pair]) as inner:
+                for side, each in enumerate(pair):
+                    inner.line(f"{name}[2 * lane + {side}] = {inner.value(each.value)};")
+            block.line(f"store<{2 * self.count}>({block.address(storage, start, is_written=True)}, {name});")
+        if others := [x for x in stores if not any(x in pair for pair in woven.values())]:
+            super().store(block, others, is_inside)

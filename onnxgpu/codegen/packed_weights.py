@@ -64,22 +64,18 @@ class PackedWeights:
 
 
 class PackedProduct(Product):
-    """The product of A with each of some packed matrices of one type. Their tensors follow A among its operands."""
+    """The product of A with a packed matrix, whose tensors follow A among its operands."""
 
-    def __init__(self, a: Tensor, weights: Sequence[PackedWeights], form: OperandForm, others: Sequence[Expr] = ()):
-        operands = (a, *(tensor for matrix in weights for tensor in matrix.tensors))
-        super().__init__(operands, None, 1, form, STEP_BYTES, weights[0].packing, others)
-        self.weights = weights[0]
+    def __init__(self, a: Tensor, weights: PackedWeights, form: OperandForm, others: Sequence[Expr] = ()):
+        super().__init__((a, *weights.tensors), None, 1, form, STEP_BYTES, weights.packing, others)
+        self.weights = weights
 
     def write_weights(self, part: Block, reads: Sequence[Expr]) -> None:
-        """Writes the types `Element` and `Weights`, and a function that returns a matrix by its number."""
+        """Writes the types `Element` and `Weights`, and a function that returns the matrix."""
         pointers = [part.writer.pointer(read.attr) for read in reads[1 : len(self.operands)]]
-        count = len(self.weights.tensors)
-        matrices = [f"Weights{{{', '.join(pointers[i : i + count])}}}" for i in range(0, len(pointers), count)]
         part.line(f"using Element = {cpp.storage_type(self.element)};")
         part.line(f"using Weights = {self.weights.type_name(self.element)};")
-        choice = "".join(f"matrix == {i} ? {text} : " for i, text in enumerate(matrices[:-1])) + matrices[-1]
-        part.line(f"DEVICE Weights weights(int matrix = 0) {{ return {choice}; }}")
+        part.line(f"DEVICE Weights weights() {{ return {{{', '.join(pointers)}}}; }}")
 
 
 class EncodedProduct(PackedProduct):
@@ -87,7 +83,7 @@ class EncodedProduct(PackedProduct):
 
 
 class FewRowsProduct(PackedProduct):
-    """A product of at most `most_rows` rows with one matrix or two, which has a result for each.
+    """A product of at most `most_rows` rows with constant weights.
 
     With a `prologue`, its operand is not A itself, but what A is computed from. All expressions of the prologue but the
     last are summed along each row, in turn, and the last is A. They are written in `prologue_variables`, constants, the
@@ -95,7 +91,7 @@ class FewRowsProduct(PackedProduct):
     """
 
     def __init__(
-        self, a: Tensor, weights: Sequence[PackedWeights], form: OperandForm, most_rows: int, prologue: Sequence[Expr]
+        self, a: Tensor, weights: PackedWeights, form: OperandForm, most_rows: int, prologue: Sequence[Expr]
     ) -> None:
         super().__init__(a, weights, form, prologue)
         self.most_rows = most_rows

@@ -16,7 +16,8 @@ from onnxgpu.ir.tensor import Contraction, Index, Tensor, Window
 from onnxgpu.ir.traverse import loads_in
 from onnxgpu.ir.views import replaced
 
-SUMS = ("sums", "twin_sums")  # the names of the placeholders for a product's result, and for a second one
+SUMS = "sums"  # the name of the placeholder for a product's result, whose operands are the position
+PAIRED_COLUMNS = 8  # divides the width of a product whose epilogue may read both columns of a pair
 ROW_ALIGNMENT = 16  # bytes, which the copies of operands for tensor cores need
 
 
@@ -94,6 +95,12 @@ class Product(Contraction):
     def column_axis(self) -> int:
         """The axis of the result that is N, which is also the axis of A that holds the channels."""
         return -1 if self.window is None else 1
+
+    @property
+    def holds_pairs(self) -> bool:
+        """Whether each even column ends in one thread with the next, so that the epilogue may read both."""
+        is_plain = self.packing is not None and self.window is None and self.splits == 1
+        return is_plain and self.outputs[0].shape[self.column_axis] % PAIRED_COLUMNS == 0
 
     def contiguous_axes(self, operand: int) -> tuple[int, ...]:
         """Returns an operand's axes of which one should be contiguous, or must be for tensor cores."""

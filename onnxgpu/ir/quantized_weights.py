@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxgpu.ir import dtypes, scalar
 from onnxgpu.ir.dtypes import FLOAT32, DType
 from onnxgpu.ir.expr import TRUE, Expr, index, variable
 from onnxgpu.ir.folding import represent
 from onnxgpu.ir.sizes import ceil_div
-from onnxgpu.ir.tensor import Concat, Map, Tensor, variables_for
+from onnxgpu.ir.tensor import Concat, Interleaved, Map, Tensor, variables_for
 from onnxgpu.ir.traverse import masked, substitute, walk
 
 OCTET = 8  # weights along K that are decoded together, and so must share their scale
@@ -56,6 +56,8 @@ def as_quantized(matrix: Tensor) -> QuantizedWeights | None:
         return None
     if isinstance(matrix.primitive, Concat) and matrix.primitive.axis == 1:
         return _side_by_side(list(map(as_quantized, matrix.primitive.parts)))
+    if isinstance(matrix.primitive, Interleaved):
+        return _reordered(as_quantized(matrix.primitive.matrix), matrix.primitive.source(matrix.variables[1]))
     k, value = matrix.variables[0], looked_through(matrix[matrix.variables])
     if value.op == "cast" and (value.args[0].dtype, value.dtype) == (FLOAT32, matrix.dtype):  # decoding rounds so too
         value = value.args[0]
@@ -117,6 +119,14 @@ def _code_type(code: Expr) -> DType | None:
     if not code.dtype.is_integer or code.dtype.bits > 8:
         return None
     return code.dtype if code.low < 0 else next(x for bits, x in _UNSIGNED.items() if code.high < 1 << bits)
+
+
+def _reordered(weights: QuantizedWeights | None, column: Expr) -> QuantizedWeights | None:
+    if weights is None:
+        return None
+    k = variables_for(weights.shape)[0]
+    code, zero, scale = (weights.at(x, k, column) for x in (weights.code, weights.zero, weights.scale))
+    return replace(weights, code=code, zero=zero, scale=scale)
 
 
 def _side_by_side(parts: Sequence[QuantizedWeights | None]) -> QuantizedWeights | None:

@@ -149,6 +149,24 @@ class Concat(Map):
         self.parts, self.axis = tuple(parts), axis
 
 
+class Interleaved(Map):
+    """A `matrix` with its columns reordered: in each block of twice `distance`, those of the two halves take turns."""
+
+    def __init__(self, matrix: Tensor, distance: int) -> None:
+        self.matrix, self.distance = matrix, distance
+        row, column = matrix.variables
+        super().__init__(matrix[row, self.source(column)])
+
+    @classmethod
+    def of(cls, matrix: Tensor, distance: int) -> Tensor:
+        return Tensor(matrix.shape, matrix.dtype, cls(matrix, distance))
+
+    def source(self, column: Expr) -> Expr:
+        """Returns which of the matrix's columns a column is."""
+        block = 2 * self.distance
+        return column // block * block + column % 2 * self.distance + column // 2 % self.distance
+
+
 class ConcatView(Primitive):
     """A Concat whose operands are stored side by side in its buffer, so that it needs no kernel."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from onnxgpu.planner.passes.attention import fuse_attention
+from onnxgpu.planner.passes.column_pairs import pair_columns
 from onnxgpu.planner.passes.donation import update_donated
 from onnxgpu.planner.passes.few_queries import split_keys
 from onnxgpu.planner.passes.few_rows import use_few_rows_kernels
@@ -30,6 +31,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "weight_order": lambda ir: regroup_weights(ir.graph),
     "attention": lambda ir: fuse_attention(ir.graph, ir.options, ir.remarks),
     "projections": lambda ir: merge_projections(ir.graph),
+    "column_pairs": lambda ir: pair_columns(ir.graph, ir.options),
     "few_queries": lambda ir: split_keys(ir.graph, ir.options),
     "donation": lambda ir: update_donated(ir.graph, ir.donors, ir.options),
     "few_rows": lambda ir: use_few_rows_kernels(ir.graph, ir.options),

@@ -121,7 +121,7 @@ class Verifier:
         values = [x for member in group.members.values() for x in (member.value, *member.position)]
         values += [x for reduction in group.reductions for x in reduction.values]
         totals = [x.attr for reduction in group.reductions for x in reduction.results]
-        self._check_expressions(values, owner, (*group.rows, *group.columns), *SUMS, *totals)
+        self._check_expressions(values, owner, (*group.rows, *group.columns), SUMS, *totals)
         for load in loads_in((*values, *(group.anchor.expressions if group.anchor else ()))):
             _require(load.attr in group.inputs, load.attr, "is read by a kernel that does not list it as an input")
         for tensor, member in group.members.items():

@@ -19,6 +19,7 @@ from tests.ops.microsoft.test_experts import layer_of_experts
 from tests.ops.ml import forests
 from tests.ops.ml import support as classical
 from tests.planner.test_attention import heads, masked_attention
+from tests.planner.test_column_pairs import gated, turned
 from tests.planner.test_quantized_products import E4M3, codes, qdq
 from tests.support import decoders
 from tests.support.graphs import model_of, node, random
@@ -115,8 +116,14 @@ def _few_rows():
     return [
         Case("mma (few rows)", *n_bits(3, 600, 67, zeros="packed"), tile=FewRowsTile(2, 4, 2, True)),
         Case("mma (few rows)", *plain(11, 250, 67), free),
-        Case("mma (prologue), mma (twins)", *gated_mlp(3, "layer", width=131), free),
+        Case("mma (prologue), mma (pairs)", *gated_mlp(3, "layer", width=131), free),
     ]
+
+
+def _epilogues(tier):
+    """Rows and columns that fill no tile."""
+    options = {"tier": tier}
+    return [Case(f"{tier} (pairs)", *build, options) for build in (gated(70, hidden=44), turned(37, "stacked"))]
 
 
 def _encoded(tier):
@@ -328,6 +335,8 @@ GROUPS = {
     "splits": lambda: [*_splits("mma"), *_splits("turing"), *_splits("portable")],
     "turing": _turing,
     "few-rows": _few_rows,
+    "mma-epilogues": lambda: [*_epilogues("mma"), *_epilogues("turing")],
+    "wgmma-epilogues": lambda: _epilogues("wgmma"),
     "mma-encoded": lambda: _encoded("mma"),
     "wgmma-encoded": lambda: _encoded("wgmma"),
     "partial-chunks": _partial_chunks,

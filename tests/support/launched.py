@@ -20,7 +20,7 @@ VARIANTS = {
     "unaligned rows": ("wgmma mma turing", r"int LANES = 1;"),
     "few rows": ("mma turing", r"few_rows_gemm"),
     "prologue": ("mma", r"TOTALS = [12];"),
-    "twins": ("mma", r"MATRICES = 2;"),
+    "pairs": ("wgmma mma turing", r"sums\[2 \* \w+ \+ 1\]"),
     "encoded": ("wgmma mma turing", r"EncodedWeights<"),
     "warps along K": ("mma turing", r"WARPS_K = [2-8];"),
     "splits": ("mma turing portable", r"Index first_(step|k)\(Index batch\) \{\n *const"),

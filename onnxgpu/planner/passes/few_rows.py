@@ -1,22 +1,21 @@
 """Gives products of a few rows with constant weights to the kernel that streams weights at the speed of memory.
 
-Such a product is short, so launches count. It takes the norm before it as its prologue, and two products of one input
-and one shape share a launch, in whose epilogue their results can meet, as a gated MLP's do.
+Such a product is short, so launches count. It takes the norm before it as its prologue.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen import backends
 from onnxgpu.codegen.packed_weights import STEP_BYTES, FewRowsProduct, PackedWeights
-from onnxgpu.codegen.product import SUMS, OperandForm, k_bytes_for
+from onnxgpu.codegen.product import OperandForm, k_bytes_for
 from onnxgpu.ir.dtypes import FLOAT32
 from onnxgpu.ir.quantized_weights import QuantizedWeights, as_quantized
 from onnxgpu.ir.tensor import MatMul, Primitive, Tensor
 from onnxgpu.plan.options import Options
+from onnxgpu.planner.passes.column_pairs import GatedMatMul
 from onnxgpu.planner.passes.row_prologue import prologue_for
 from onnxgpu.planner.passes.tiers import is_few, matmul_element, options_for_product
 from onnxgpu.planner.passes.weight_packing import lanes_for, pack_codes, pack_matrix
@@ -63,35 +62,23 @@ def _candidate(product: MatMul, options: Options) -> _Candidate | None:
 
 
 def _rewrite(
-    graph: SegmentGraph, twins: Sequence[_Candidate], consumers: Mapping[Tensor, Sequence[Primitive]], options: Options
+    graph: SegmentGraph, found: _Candidate, consumers: Mapping[Tensor, Sequence[Primitive]], options: Options
 ) -> None:
-    first = twins[0]
-    a, element, rows = first.product.a, first.form.element, first.most_rows
+    a, result, element, rows = found.product.a, found.product.outputs[0], found.form.element, found.most_rows
     fits = rows <= MOST_PROLOGUE_ROWS and rows * a.shape[1] * element.itemsize <= MOST_PROLOGUE_BYTES
     prologue = prologue_for(graph, a, consumers) if fits and options.allows("fusion") else None
     if prologue and prologue.operand.dtype is FLOAT32 and options.precision == "fp16":
         prologue = None  # as an operand, the norm's input would be stored in float16, for which it may be too large
-    is_small = rows == 1 and first.quantized is None and first.product.b.size < FEWEST_WEIGHTS
-    if is_small and prologue is None and len(twins) == 1:
+    is_small = rows == 1 and found.quantized is None and found.product.b.size < FEWEST_WEIGHTS
+    if is_small and prologue is None and not isinstance(found.product, GatedMatMul):
         return
-    weights = [x.packed(graph) for x in twins]
-    is_alike = len({x.type_name(element) for x in weights}) == 1
-    for part in [slice(None)] if is_alike else [slice(i, i + 1) for i in range(len(twins))]:
-        operand, expressions = (a, ()) if prologue is None else (prologue.operand, prologue.expressions)
-        product = FewRowsProduct(operand, weights[part], first.form, rows, expressions)
-        results = [x.product.outputs[0] for x in twins[part]]
-        absorbed = (*results, *(() if prologue is None else prologue.absorbed))
-        for old, new in [(x, Tensor(x.shape, x.dtype, product)) for x in results]:
-            graph.redefine(old, new, absorbed)
+    operand, expressions = (a, ()) if prologue is None else (prologue.operand, prologue.expressions)
+    product = FewRowsProduct(operand, found.packed(graph), found.form, rows, expressions)
+    graph.redefine(result, Tensor(result.shape, result.dtype, product), () if prologue is None else prologue.absorbed)
 
 
 def use_few_rows_kernels(graph: SegmentGraph, options: Options) -> None:
-    siblings = defaultdict(list)
-    for product in graph.primitives():
-        if isinstance(product, MatMul) and (found := _candidate(product, options)):
-            a, result = product.a, product.outputs[0]
-            siblings[a[a.variables], a.extents, result.extents, result.dtype, found.form].append(found)
-    consumers, count = graph.consumers() if siblings else {}, len(SUMS) if options.allows("fusion") else 1
-    for products in siblings.values():
-        for first in range(0, len(products), count):
-            _rewrite(graph, products[first : first + count], consumers, options)
+    candidates = [found for x in graph.primitives() if isinstance(x, MatMul) and (found := _candidate(x, options))]
+    consumers = graph.consumers() if candidates else {}
+    for found in candidates:
+        _rewrite(graph, found, consumers, options)

@@ -110,7 +110,7 @@ def _with_quantized_weights(
     candidates = (x for x in backends.candidates(element, options) if x.rank <= rank)
     backend = next(x for x in candidates if x.encoded_gemm or not x.uses_tensor_cores)
     if element is not None and backend.encoded_gemm:
-        product = EncodedProduct(a, [pack_codes(graph, weights, element, result.dtype)], backend.operand_form(element))
+        product = EncodedProduct(a, pack_codes(graph, weights, element, result.dtype), backend.operand_form(element))
         return Tensor(result.shape, result.dtype, product)
     a = unrounded(graph, a, options)
     if a.shape[0] <= FEW:

@@ -8,17 +8,17 @@ outputs, and softmax and the norms however they are spelled.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnxgpu.codegen.group import Reduction
 from onnxgpu.codegen.product import SUMS, Product
 from onnxgpu.codegen.shared_rows.tiling import Tiling
 from onnxgpu.codegen.stencil_tiles import Stencil
-from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, held
+from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, held, index
 from onnxgpu.ir.sizes import flatten, volume
 from onnxgpu.ir.tensor import Index, Map, Reduce, Tensor
-from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, rebuild
+from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild
 from onnxgpu.planner.schedule.inline import Stage
 from onnxgpu.planner.schedule.placement import invert
 
@@ -49,6 +49,7 @@ class Group:
     reductions: list[Reduction] = field(default_factory=list)
     inputs: dict[Tensor, None] = field(default_factory=dict)
     origins: dict[str | None, None] = field(default_factory=dict)
+    paired: Expr | None = None  # its product's column, if stages may read the other column of each pair too
     is_read: bool = False  # by another group
     stencil: Stencil | None = None  # the sliding window of its reduction, which the layout step finds
     tiling: Tiling | None = None  # how blocks share its rows, if they do; that step finds it too
@@ -95,16 +96,48 @@ def _place(stage: Stage, group: Group, loads: Sequence[Expr]) -> Index | None:
     return invert(loop, _offset(load.attr, load.args[1:]), _offset(load.attr, member.position), *spare)
 
 
+def _places(stage: Stage, group: Group, loads: Sequence[Expr]) -> Iterator[Index | None]:
+    """Yields the placements to try. A map may have two elements for each pair of columns, or one."""
+    yield _place(stage, group, loads)
+    if group.paired is None or not isinstance(stage.primitive, Map):
+        return
+    loop, load = stage.result.variables, next(load for load in loads if load.attr in group.members)
+    own, known = (_offset(load.attr, at) for at in (load.args[1:], group.members[load.attr].position))
+    even, odd = (_at_side(group.paired, side)(known) for side in (0, 1))
+    if (gap := odd - even).is_const and gap.attr > 0:  # the offsets without the digit that tells a pair's sides apart
+        own, known = (x // (gap * 2) * gap + x % gap for x in (own, even))
+    if _extent(loop) is _extent(group.rows):
+        yield invert(loop, own, known, group.paired % 2, index(2))
+    elif _extent(loop) * 2 is _extent(group.rows):
+        yield invert(loop, own, known)
+
+
+def _at_side(column: Expr, side: int) -> Substitution:
+    return Substitution(((column, column // 2 * 2 + side),))
+
+
+def _value_at(tensor: Tensor, position: Sequence[Expr], group: Group) -> Expr:
+    """Returns a member's value at a position that the same thread computes."""
+    member, column = group.members[tensor], group.paired
+    wanted, own = _offset(tensor, position), _offset(tensor, member.position)
+    if wanted is own:
+        return member.value
+    for place in () if column is None else (_at_side(column, 0), _at_side(column, 1)):
+        if wanted is place(own):
+            return place(member.value)
+    raise _MisplacedError
+
+
 def _from_registers(expressions: Sequence[Expr], group: Group) -> tuple[Expr, ...] | None:
     """Returns the expressions with the members' values for their loads, or None if one is read at another position."""
 
     def value_of(load: Expr, args: tuple[Expr, ...]) -> Expr:
-        member = group.members.get(load.attr)
-        if member is None:
+        if load.attr not in group.members:
             return rebuild(load, args)
-        if args[0] is not TRUE or _offset(load.attr, args[1:]) is not _offset(load.attr, member.position):
+        is_for_a_row = bool(group.columns) and not group.members[load.attr].spans_columns
+        if args[0] is not TRUE and not is_for_a_row:
             raise _MisplacedError
-        return member.value
+        return masked(_value_at(load.attr, args[1:], group), args[0])
 
     try:
         return tuple(map(LoadRewriter(value_of), expressions))
@@ -134,7 +167,8 @@ class _Fuser:
         if isinstance(stage.primitive, Map | Reduce):
             producers = {self.home[load.attr]: None for load in loads if load.attr in self.home}
             for group in sorted(producers, key=lambda group: -group.time):
-                if self._may_join(stage, group, producers) and self._join(stage, group, _place(stage, group, loads)):
+                places = _places(stage, group, loads) if self._may_join(stage, group, producers) else ()
+                if any(self._join(stage, group, loop) for loop in places):
                     return
             if isinstance(stage.primitive, Reduce) and self._join_sibling(stage, loads, producers):
                 return
@@ -156,8 +190,8 @@ class _Fuser:
                 raise AssertionError("a stage fits the loop that was made for it")
             return
         if isinstance(primitive, Product):
-            for tensor, name in zip(primitive.outputs, SUMS, strict=False):
-                group.members[tensor] = Member(result.variables, held(name, tensor.dtype, *result.variables))
+            group.members[result] = Member(result.variables, held(SUMS, result.dtype, *result.variables))
+            group.paired = result.variables[primitive.column_axis] if primitive.holds_pairs else None
         self._record(stage, group, loads)
 
     def _is_compatible(self, stage: Stage, group: Group) -> bool:

@@ -28,6 +28,8 @@ from onnxgpu.planner.segment_graph import SegmentGraph
 MOST_DEPTH = 80  # of one stage's expression, which is walked recursively
 MOST_LOADS = 64  # in one stage, which bounds a kernel's arguments
 MOST_NESTED_MASKS = 8  # each repeats those around it, so a chain of Concats costs the cube of its length
+MOST_PLACES = 3  # at which one map may evaluate another
+MOST_NORM_STEPS = 10
 MOST_FOLDED_ELEMENTS = 1 << 24  # a larger constant that reads nothing is cheaper to recompute
 _ONCE_AN_ELEMENT = Map | Extension | DecodeAttention  # whose masked loads mostly read each element once
 
@@ -137,14 +139,36 @@ class _Inliner:
             return True
         if tensor.is_constant and not all(stage.result.is_constant for stage, _ in uses):
             return not definition.loads and current(tensor.size) > MOST_FOLDED_ELEMENTS
-        if len(uses) > 1:
+        (stage, *others), places = dict.fromkeys(stage for stage, _ in uses), len(uses)
+        if others or places > MOST_PLACES:
             return False
-        (((stage, _), use),) = uses.items()
-        if use.masks >= MOST_NESTED_MASKS and any(load.args[0] is not TRUE for load in definition.loads):
+        is_nested = any(use.masks >= MOST_NESTED_MASKS for use in uses.values())
+        if is_nested and any(load.args[0] is not TRUE for load in definition.loads):
             return False
         # Padding the last chunk of a split reduction adds a few evaluations, which repeat nothing.
-        is_repeated = 2 * use.count > 3 * current(tensor.size) and not tensor.is_constant
-        return not is_repeated and stage.load_count + len(definition.loads) <= MOST_LOADS
+        counts, most = [use.count for use in uses.values()], 1.5 * current(tensor.size)
+        if places > 1 and (tensor.is_constant or not isinstance(stage.primitive, Map)):
+            return False
+        is_repeated = sum(counts) > most and not tensor.is_constant
+        if is_repeated and (max(counts) > most or not self._ends_a_norm(tensor)):
+            return False
+        return stage.load_count + places * len(definition.loads) <= MOST_LOADS
+
+    def _ends_a_norm(self, tensor: Tensor) -> bool:
+        """Returns whether a few maps lead to it from a reduction of its rows.
+
+        Recomputing those lets a map that reads other elements of the row, as a rotary embedding does, join the norm.
+        """
+        front = [tensor]
+        for _ in range(MOST_NORM_STEPS):
+            front = list({x: None for each in front for x in self.graph.definition(each).inputs if not x.is_constant})
+            front = [x for x in front if not self.graph.is_given(x)]
+            if any(
+                isinstance(self.graph.definition(x), Reduce) and current(x.size) < current(tensor.size) for x in front
+            ):
+                return True
+            front = [x for x in front if isinstance(self.graph.definition(x), Map)]
+        return False
 
     def _replaces_its_base(self, view: Tensor, definition: Map) -> bool:
         """Returns whether a view is a computed tensor's only use, and so is stored instead of that tensor."""

@@ -98,6 +98,12 @@ def _float8() -> Case:
     return _case("GEMM, float8", nodes, _floats("x", 150, 840), constants, _ELEVEN_BITS)
 
 
+def _gate(name: str, rows: int, **settings: Any) -> Case:
+    weights = _floats("gate", 256, 200, dtype=HALF, scale=0.06) | _floats("up", 256, 200, dtype=HALF, scale=0.06)
+    nodes = [_node("MatMul", "x gate", "g"), _node("MatMul", "x up", "u"), _node("Gelu", "g", "a"), _node("Mul", "a u")]
+    return _case(name, nodes, _floats("x", rows, 256, dtype=HALF), weights, _ELEVEN_BITS, **settings)
+
+
 def _products() -> Iterator[Case]:
     yield _linear("GEMM, float16", 300, HALF, _ELEVEN_BITS, is_for_each_tier=True)
     yield _linear("GEMM, bfloat16, free rows", 77, BRAIN, _EIGHT_BITS, dynamic=("x",))
@@ -112,6 +118,8 @@ def _products() -> Iterator[Case]:
     yield _float8()
     yield _four_bits("GEMM, 4-bit", 150, is_for_each_tier=True)
     yield _four_bits("GEMM, 4-bit, few rows", 3)
+    yield _gate("GEMM, gated", 150, is_for_each_tier=True)
+    yield _gate("GEMM, gated, few rows", 3)
 
     images, pads = _floats("x", 2, 40, 19, 21, dtype=HALF), [1] * 4
     weights = _floats("w", 72, 40, 3, 3, dtype=HALF, scale=0.05)

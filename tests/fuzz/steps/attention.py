@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.fuzz.steps.common import broadcastable, least, partner, step
-from tests.fuzz.steps.products import epilogue
+from tests.fuzz.steps.products import columns_for, epilogue
 
 
 @step("attention")
@@ -25,7 +25,7 @@ def attention_layer(b):
     heads, size = b.random.choice([1, 2, 2, 3, 4]), b.random.choice([4, 8, 8, 12, 16, 20, 32, 64])
     key_heads = b.random.choice([heads, heads, 1])
     query, key, value = _projections(b, x, [heads, key_heads, key_heads], size)
-    if b.chance(0.25):
+    if b.chance(0.35):
         query, key = _rotated(b, query), _rotated(b, key)
     if b.chance(0.35):
         length = b.some_free_size([0, 1, 7, 15, 16, 33, 64]) if b.free_size and b.chance(0.7) else b.size()
@@ -36,6 +36,19 @@ def attention_layer(b):
     mixed = b.add("MatMul", _weights(b, _masked(b, _scores(b, query, key))), value)
     if b.chance(0.8):
         b.add("Reshape", b.add("Transpose", mixed, perm=[0, 2, 1, 3]), b.constant([0, 0, -1]))
+    epilogue(b)
+
+
+@step("product", 2)
+def gated_product(b):
+    x = b.pick("f", range(2, 5))
+    width = columns_for(b, x, 2)
+    if b.chance(0.5):
+        halves = [_linear(b, x, width) for _ in range(2)]
+    else:
+        halves = b.add("Split", _linear(b, x, 2 * width), axis=-1, num_outputs=2, outputs=2, is_pooled=b.chance(0.1))
+    gate, up = b.random.sample(halves, 2)
+    b.add(b.random.choice(["Mul", "Mul", "Sub"]), _inner(b, b.random.choice(["Sigmoid", "Tanh", "Relu"]), gate), up)
     epilogue(b)
 
 
@@ -65,6 +78,14 @@ def _projections(b, x, head_counts, size):
 
 
 def _rotated(b, x):
+    if b.chance(0.3):  # neighbours, as complex numbers
+        *heads, size = b.shape(x)
+        pairs = _inner(b, "Reshape", x, b.constant([0, 0, 0, -1, 2]))
+        real, imaginary = b.add("Split", pairs, axis=-1, num_outputs=2, outputs=2, is_pooled=False)
+        cos, sin = (b.fresh([heads[2], size // 2, 1], scale=0.5) for _ in range(2))
+        first = _inner(b, "Sub", _inner(b, "Mul", real, cos), _inner(b, "Mul", imaginary, sin))
+        second = _inner(b, "Add", _inner(b, "Mul", real, sin), _inner(b, "Mul", imaginary, cos))
+        return _inner(b, "Reshape", _inner(b, "Concat", first, second, axis=-1), b.constant([0, 0, 0, -1]))
     low, high = b.add("Split", x, axis=-1, num_outputs=2, outputs=2, is_pooled=False)
     turned = _inner(b, "Concat", _inner(b, "Neg", high), low, axis=-1)
     return _inner(b, "Add", *(_inner(b, "Mul", each, b.fresh(b.shape(x)[2:], scale=0.5)) for each in (x, turned)))

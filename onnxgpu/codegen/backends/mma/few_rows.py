@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from onnxgpu.codegen.backends.mma.instructions import WarpGenerator
-from onnxgpu.codegen.epilogue import Epilogue
+from onnxgpu.codegen.epilogue import Epilogue, reads_pairs
 from onnxgpu.codegen.group import reads_in
 from onnxgpu.codegen.lanes import Lanes
 from onnxgpu.codegen.packed_weights import FRAGMENT_K, FRAGMENT_N, INPUT, TOTAL, FewRowsProduct, prologue_variables
@@ -27,7 +27,7 @@ MOST_STAGED_REGISTERS = 40  # of each thread, for its share of A
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's groups of 16 columns in each matrix, its warps, and the steps along K that each has in flight."""
+    """A block's groups of 16 columns, its warps, and the steps along K that each has in flight."""
 
     groups: int
     warps: int
@@ -51,8 +51,9 @@ class FewRowsGemm(WarpGenerator[Tile]):
     def _stored_groups(self) -> int:
         return -(-self.product.weights.columns // FRAGMENT_N)
 
-    def _fragments(self, tile: Tile) -> int:
-        return tile.groups * len(self.product.outputs)
+    @property
+    def _is_gated(self) -> bool:
+        return reads_pairs(self.problem, self.stores)
 
     def _staging_registers(self, tile: Tile) -> int:
         """Returns how many registers of each thread hold its octets of A, and the constants of the prologue."""
@@ -67,12 +68,12 @@ class FewRowsGemm(WarpGenerator[Tile]):
         row_groups = -(-rows // 8)
         held_per_fragment = tile.loads * self.product.weights.registers + 4 * row_groups
         for_a = max(self._staging_registers(tile), 8) + 6 * (rows - 1) if tile.is_staged else 8 + 24 * row_groups
-        return max(64, 24 + self._fragments(tile) * held_per_fragment + for_a)
+        return max(64, 24 + tile.groups * held_per_fragment + for_a)
 
     def _shared_bytes(self, tile: Tile) -> int:
         product = self.product
         staged = (product.weights.steps * FRAGMENT_K + 4 * OCTET) * product.element.itemsize * tile.is_staged
-        return product.most_rows * (staged + 32 + tile.warps * (FRAGMENT_N * self._fragments(tile) + 4) * 4)
+        return product.most_rows * (staged + 32 + tile.warps * (FRAGMENT_N * tile.groups + 4) * 4)
 
     def _fits(self, tile: Tile) -> bool:
         most_registers = min(200, 2048 // -(-tile.warps // 4) // 4)
@@ -82,13 +83,13 @@ class FewRowsGemm(WarpGenerator[Tile]):
     def _wanted(self) -> Tile:
         """Returns the tile that was quickest on an H100 for such sizes, between the other products of a decoder."""
         product, multiprocessors = self.product, self.context.options.target.multiprocessors
-        steps, rows, matrices = product.weights.steps, product.most_rows, len(product.outputs)
+        steps, rows = product.weights.steps, product.most_rows
         is_staged = rows <= MOST_STAGED_ROWS
         # Each block reads all of A, so with more rows it takes more columns, if that leaves no multiprocessor idle.
-        is_wide = rows > 1 and matrices == 1 and self._stored_groups > (8 if is_staged else 1.8) * multiprocessors
-        groups = 2 if is_wide else 1
+        is_wide = rows > 1 and self._stored_groups > (8 if is_staged else 1.8) * multiprocessors
+        groups = 2 if is_wide or self._is_gated else 1
         waves = self._stored_groups / groups / multiprocessors
-        if not is_staged and product.weights.encoding is None and groups * matrices > 1:
+        if not is_staged and product.weights.encoding is None and groups > 1:
             return Tile(groups, 16, 1, False)
         is_deep = steps >= 64 and waves <= (2 if is_staged else 1)
         # Blocks that are few, or that come in many waves, gain from having more in flight.
@@ -131,7 +132,6 @@ class FewRowsGemm(WarpGenerator[Tile]):
             "Operands",
             {},
             MOST_ROWS=product.most_rows,
-            MATRICES=len(product.outputs),
             STEPS=product.weights.steps,
             OCTETS=int(octet.extent.attr),
             STORED_GROUPS=self._stored_groups,
@@ -165,6 +165,5 @@ class FewRowsGemm(WarpGenerator[Tile]):
 
     def _summary(self, tile: Tile) -> tuple[str, str, Expr]:
         family, detail, flops = super()._summary(tile)
-        matrices = len(self.product.outputs)
-        notes = ", few rows" + ", two matrices" * (matrices > 1) + ", with a prologue" * bool(self.product.others)
-        return family, detail.replace(", tile", f"{notes}, tile"), flops * matrices
+        notes = ", few rows" + ", gated" * self._is_gated + ", with a prologue" * bool(self.product.others)
+        return family, detail.replace(", tile", f"{notes}, tile"), flops
