@@ -7,16 +7,108 @@ using FragmentSoftmax = OnlineSoftmax<float, 4, true>;
 
 constexpr float TOLERATED_RISE = 4;  // of a score over its row's shift, which saves most rescalings
 
+// 2 to a power of under 128, to a relative 1e-4. It leaves the special function unit, a softmax's bottleneck, to others.
+DEVICE float polynomial_exp2(float power) {
+  constexpr float ROUNDER = 0x1.8p23f;  // whose sum with a number has the nearest integer in its low bits
+  const float x = op_max(power, -127.0f), rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+  const float y = ((0.05500893f * fraction + 0.24221097f) * fraction + 0.69328293f) * fraction + 1;
+  return bit_cast<float>(bit_cast<uint32>(y) + (bit_cast<uint32>(rounded) << 23));
+}
+
+// The softmax of a thread's own rows, from step to step. A step's accumulators, slab after slab, are
+// the scores but for a positive `scale`. The whole warp must call its functions.
+template <int ROWS> struct RunningSoftmax {
+  static constexpr float NEAR = 1024;  // up to which a shift may be scaled apart from the scores, at no cost in digits
+  FragmentSoftmax rows[ROWS];
+  bool is_far = false;
+
+  DEVICE RunningSoftmax() {
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) rows[r] = {FragmentSoftmax::minus_infinity(), 0};
+  }
+
+  // Finds the largest of the thread's own scores in each row.
+  template <int COUNT> static DEVICE void find_tops(float (&tops)[ROWS], const float (&scores)[COUNT], float scale) {
+    constexpr int OWN_KEYS = COUNT / ROWS;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      const float* own = scores + r / 2 * 2 * OWN_KEYS;
+      float even = own[register_of(r, 0)], odd = own[register_of(r, 1)];
+#pragma unroll
+      for (int i = 2; i < OWN_KEYS; i += 2) even = op_max(even, own[register_of(r, i)]), odd = op_max(odd, own[register_of(r, i + 1)]);
+      tops[r] = op_max(even, odd) * scale;
+    }
+  }
+
+  // Raises the shifts if a score is too far over its own, and returns whether it has. shrink(row, factor) is for the outputs.
+  template <class Shrink> DEVICE bool rise(const float (&tops)[ROWS], Shrink shrink) {
+    bool has_risen = false;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) has_risen |= !(tops[r] - TOLERATED_RISE <= rows[r].largest);
+    if (!__any_sync(~0u, has_risen)) return false;
+    bool has_far_row = false;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      shrink(r, rows[r].rise_to(FragmentSoftmax::largest_of(op_max(tops[r], rows[r].largest))));
+      has_far_row |= fabsf(rows[r].shift()) > NEAR;
+    }
+    is_far = __any_sync(~0u, has_far_row);
+    return true;
+  }
+
+  // Turns the scores into weights, as a rule with one multiply-add and one power of 2 each. Of every 16, so many take the polynomial.
+  template <int POLYNOMIAL_SHARE = 0, int COUNT> DEVICE void weigh(float (&scores)[COUNT], float scale) {
+    auto row_of = [](int i) { return i / (2 * COUNT / ROWS) * 2 + i / 2 % 2; };
+    float offsets[ROWS];
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) offsets[r] = is_far ? 0 : -LOG2_E * rows[r].shift();
+    if (is_far) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) scores[i] = rounded_product(scores[i], scale) - rows[row_of(i)].shift();
+    }
+    const float factor = is_far ? LOG2_E : scale * LOG2_E;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const float power = scores[i] * factor + offsets[row_of(i)];
+      rows[row_of(i)].total += scores[i] = i * POLYNOMIAL_SHARE % 16 < POLYNOMIAL_SHARE ? polynomial_exp2(power) : quick_exp2(power);
+    }
+  }
+
+  // A product that is not fused with what follows, so that the largest score minus its shift is 0.
+  static DEVICE float rounded_product(float a, float b) {
+#ifdef __CUDACC_RTC__
+    return __fmul_rn(a, b);
+#else
+    return a * b;
+#endif
+  }
+};
+
+// Turns a vector of a row's products into scores. `place` gives the accumulator of each lane.
+template <class Score, class Place>
+DEVICE void apply_score(Score score, Index batch, Index row, Index vector, float* scores, Place place, const typename Score::ScoreValues& fetched) {
+  float lanes[Score::LANES];
+#pragma unroll
+  for (int lane = 0; lane < Score::LANES; ++lane) lanes[lane] = scores[place(lane)];
+  score.apply(batch, row, vector, lanes, fetched);
+#pragma unroll
+  for (int lane = 0; lane < Score::LANES; ++lane) scores[place(lane)] = lanes[lane];
+}
+
 // Normalises the N outputs of one of a thread's two own rows, and hands them to the epilogue.
 template <int N, class Score, class Epilogue>
 DEVICE void finish_query(Epilogue epilogue, Index batch, Index row, const float* outputs, int half, FragmentSoftmax softmax) {
   constexpr int LANES = Epilogue::LANES;
   const auto normalised = softmax.normaliser<Score>();
+  constexpr int BANDS = (N - 1) / (4 * LANES) + 1;
+  float padded[2 * LANES * BANDS];
 #pragma unroll
-  for (int band = 0; band < N / (4 * LANES); ++band) {
+  for (int i = 0; i < 2 * LANES * BANDS; ++i) padded[i] = i < N / 2 ? outputs[i] : 0;
+#pragma unroll
+  for (int band = 0; band < BANDS; ++band) {
     const Index vector = 4 * band + threadIdx.x % 4;
     float values[LANES];
-    take_vector<false>(values, outputs, half, band);
+    take_vector<false>(values, padded, half, band);
 #pragma unroll
     for (int i = 0; i < LANES; ++i) values[i] = normalised(values[i]);
     if (vector * LANES < epilogue.columns() && row < epilogue.rows())

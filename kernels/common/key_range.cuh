@@ -1,6 +1,8 @@
 // The keys that a block of attention looks at. Operands and Score count keys from `first`, and no others are read.
 #pragma once
 
+struct KeySpan { int first, end; };
+
 struct KeyRange {
   Index first, count;
 

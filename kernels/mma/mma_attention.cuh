@@ -20,7 +20,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
   static constexpr int QUERY_BYTES = TILE_M * KEY_PITCH, KEY_BYTES = STAGE_KEYS * KEY_PITCH;
   static constexpr int STAGE_BYTES = KEY_BYTES + STAGE_KEYS * VALUE_PITCH;
 
-  using Scores = float[SLABS][KEYS / 2];
+  using Scores = float[SLABS * KEYS / 2];
   using Outputs = float[SLABS][N / 2];
 
   // The copies of ROWS keys and their values into a stage, by SHARERS threads. Those from `end` on are zero.
@@ -54,8 +54,8 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
         load_operand<Element>(b, keys + (16 * j + row_of_b()) * KEY_PITCH + (chunk + chunk_in_b()) * 16);
 #pragma unroll
         for (int i = 0; i < SLABS; ++i) {
-          Instructions::mma<Element, Element>(scores[i] + 8 * j, a[i], b[0], b[1]);
-          Instructions::mma<Element, Element>(scores[i] + 8 * j + 4, a[i], b[2], b[3]);
+          Instructions::mma<Element, Element>(scores + i * KEYS / 2 + 8 * j, a[i], b[0], b[1]);
+          Instructions::mma<Element, Element>(scores + i * KEYS / 2 + 8 * j + 4, a[i], b[2], b[3]);
         }
       }
     }
@@ -72,8 +72,9 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
       for (int i = 0; i < SLABS; ++i)
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
-          if constexpr (sizeof(Element) == 2) a[i][r] = encode_pair<Element>(weights[i][8 * k + 2 * r], weights[i][8 * k + 2 * r + 1]);
-          else a[i][r] = to_tf32(bit_cast<uint32>(weights[i][4 * k + r % 2 * 2 + r / 2]));
+          const float* slab = weights + i * KEYS / 2;
+          if constexpr (sizeof(Element) == 2) a[i][r] = encode_pair<Element>(slab[8 * k + 2 * r], slab[8 * k + 2 * r + 1]);
+          else a[i][r] = to_tf32(bit_cast<uint32>(slab[4 * k + r % 2 * 2 + r / 2]));
         }
 #pragma unroll
       for (int j = 0; j < N / 16; ++j) {
@@ -92,34 +93,6 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
         }
       }
     }
-  }
-
-  // Turns a step's scores into weights, and rescales the outputs so far if a row's maximum has risen.
-  static DEVICE void weigh(Scores& scores, Outputs& outputs, FragmentSoftmax (&rows)[OWN_ROWS]) {
-    float tops[OWN_ROWS];
-    bool has_risen = false;
-#pragma unroll
-    for (int r = 0; r < OWN_ROWS; ++r) {
-      tops[r] = rows[r].largest;
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) tops[r] = op_max(tops[r], scores[r / 2][register_of(r, i)]);
-      has_risen |= !(tops[r] - TOLERATED_RISE <= rows[r].largest);
-    }
-    if (__any_sync(~0u, has_risen)) {
-#pragma unroll
-      for (int r = 0; r < OWN_ROWS; ++r) {
-        const float decay = rows[r].rise_to(FragmentSoftmax::largest_of(tops[r]));
-#pragma unroll
-        for (int i = 0; i < N / 4; ++i) outputs[r / 2][register_of(r, i)] *= decay;
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < OWN_ROWS; ++r)
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) {
-        float& score = scores[r / 2][register_of(r, i)];
-        rows[r].total += score = quick_exp(score - rows[r].shift());
-      }
   }
 
   // The first split takes over the others' results, through the memory that held the keys.
@@ -174,9 +147,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
     const float minus_infinity = FragmentSoftmax::minus_infinity();
     const bool has_rows = m0 + warp_m < epilogue.rows();
     Outputs outputs = {};
-    FragmentSoftmax rows[OWN_ROWS];
-#pragma unroll
-    for (int r = 0; r < OWN_ROWS; ++r) rows[r] = {minus_infinity, 0};
+    RunningSoftmax<OWN_ROWS> softmax;
 
 #pragma unroll 1
     for (Index start = 0, stage = 0; start < keys; start += STAGE_KEYS, stage ^= 1) {
@@ -200,25 +171,35 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
 
       const SharedAddress tiles = stage_at(stage);
       Scores scores = {};
-      auto own = [&](int r, int i) -> float& { return scores[r / 2][register_of(r, i)]; };
+      auto own = [&](int r, int i) -> float& { return scores[r / 2 * KEYS / 2 + register_of(r, i)]; };
       multiply_keys(scores, queries + warp_m * KEY_PITCH, tiles + split * KEYS * KEY_PITCH, count);
 #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r)
 #pragma unroll
-        for (int i = 0; i < KEYS / 4; i += Score::LANES) score.apply(batch, live_row(r), key_vector(i), &own(r, i), fetched[r][i / Score::LANES]);
+        for (int i = 0; i < KEYS / 4; i += Score::HAS_MASK ? Score::LANES : 1) {
+          if constexpr (Score::HAS_MASK) score.apply(batch, live_row(r), key_vector(i), &own(r, i), fetched[r][i / Score::LANES]);
+          else own(r, i) = score.unmasked(batch, live_row(r), own(r, i));
+        }
       if (count < KEYS) {
 #pragma unroll
         for (int i = 0; i < OWN_ROWS * KEYS / 4; ++i)
           if (i / OWN_ROWS / 2 * 8 + i / OWN_ROWS % 2 >= count - pair) own(i % OWN_ROWS, i / OWN_ROWS) = minus_infinity;
       }
-      weigh(scores, outputs, rows);
+      const float scale = Score::HAS_MASK ? 1 : score.scale();
+      float tops[OWN_ROWS];
+      softmax.find_tops(tops, scores, scale);
+      softmax.rise(tops, [&](int r, float decay) {
+#pragma unroll
+        for (int i = 0; i < N / 4; ++i) outputs[r / 2][register_of(r, i)] *= decay;
+      });
+      softmax.weigh(scores, scale);
       multiply_values(outputs, scores, tiles + KEY_BYTES + split * KEYS * VALUE_PITCH, count);
     }
     Instructions::wait_for_copies<0>();  // of the queries, if there were no keys
-    if constexpr (KEY_SPLITS > 1) merge_splits(outputs, rows, queries, split, keys);
+    if constexpr (KEY_SPLITS > 1) merge_splits(outputs, softmax.rows, queries, split, keys);
     if (!has_rows || split > 0) return;
 
 #pragma unroll
-    for (int r = 0; r < OWN_ROWS; ++r) finish_query<N, Score>(epilogue, batch, row(r), outputs[r / 2], r % 2, rows[r]);
+    for (int r = 0; r < OWN_ROWS; ++r) finish_query<N, Score>(epilogue, batch, row(r), outputs[r / 2], r % 2, softmax.rows[r]);
   }
 };

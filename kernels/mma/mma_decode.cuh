@@ -117,7 +117,7 @@ template <class Tile, class Operands, class Score, class Epilogue, class NewKeys
       Warp::multiply_keys(scores, queries, tile, KEYS);
 #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) {
-        auto own = [&](int i) -> float& { return scores[0][register_of(r, i)]; };
+        auto own = [&](int i) -> float& { return scores[register_of(r, i)]; };
 #pragma unroll
         for (int i = 0; i < KEYS / 4; i += Score::LANES) score.apply(batch, live_row(r), key_vector(i), &own(i), fetched[r][i / Score::LANES]);
         float top = softmax[r].largest;

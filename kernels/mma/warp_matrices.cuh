@@ -9,10 +9,11 @@ struct Chunk {  // up to 16 bytes of an operand; the rest reads as zero
   const void* address;
   int bytes;
   int unit;  // a constant that divides `bytes`
+  bool is_in_words = false;  // if its address is a multiple of only 4
 
-  DEVICE Chunk only_if(bool is_there) const { return {address, is_there ? bytes : 0, unit}; }
+  DEVICE Chunk only_if(bool is_there) const { return {address, is_there ? bytes : 0, unit, is_in_words}; }
   DEVICE const uint8* start() const { return static_cast<const uint8*>(address); }
-  DEVICE bool is_all_or_nothing() const { return unit == 16 || bytes % 16 == 0; }
+  DEVICE bool is_all_or_nothing() const { return !is_in_words && (unit == 16 || bytes % 16 == 0); }
   DEVICE int odd_bytes() const { return unit < 4 ? bytes & 3 : 0; }  // after its whole words
 
   DEVICE uint32 odd_word() const {

@@ -69,31 +69,20 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
   }
 
   // Turns a step's scores into weights, and rescales the outputs so far if a row's maximum has risen.
-  static DEVICE void weigh(float (&scores)[KEYS / 2], float (&outputs)[N / 2], FragmentSoftmax (&rows)[2]) {
+  static DEVICE void weigh(float (&scores)[KEYS / 2], float scale, float (&outputs)[N / 2], RunningSoftmax<2>& softmax) {
     float tops[2];
-    bool has_risen = false, counts = !Tile::MAY_MASK;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      tops[r] = scores[register_of(r, 0)];
-#pragma unroll
-      for (int i = 1; i < OWN_KEYS; ++i) tops[r] = op_max(tops[r], scores[register_of(r, i)]);
-      has_risen |= !(tops[r] - TOLERATED_RISE <= rows[r].largest), counts |= !(tops[r] - rows[r].largest < VANISHING);
-    }
-    if (Tile::MAY_MASK && !__any_sync(~0u, counts)) {  // the values are still multiplied, so that a NaN among them spreads
+    softmax.find_tops(tops, scores, scale);
+    const bool vanishes = tops[0] - softmax.rows[0].largest < VANISHING && tops[1] - softmax.rows[1].largest < VANISHING;
+    if (Score::HAS_MASK && !__any_sync(~0u, !vanishes)) {  // the values are still multiplied, so that a NaN among them spreads
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i) scores[i] = 0;
       return;
     }
-    if (__any_sync(~0u, has_risen)) {
+    softmax.rise(tops, [&](int r, float decay) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const float decay = rows[r].rise_to(FragmentSoftmax::largest_of(op_max(tops[r], rows[r].largest)));
-#pragma unroll
-        for (int i = 0; i < N / 4; ++i) outputs[register_of(r, i)] *= decay;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < KEYS / 2; ++i) rows[i / 2 % 2].total += scores[i] = quick_exp(scores[i] - rows[i / 2 % 2].shift());
+      for (int i = 0; i < N / 4; ++i) outputs[register_of(r, i)] *= decay;
+    });
+    softmax.weigh(scores, scale);
   }
 
   DEVICE void run() {
@@ -117,7 +106,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
 
     const float minus_infinity = FragmentSoftmax::minus_infinity();
     float outputs[N / 2] = {};
-    FragmentSoftmax rows[2] = {{minus_infinity, 0}, {minus_infinity, 0}};
+    RunningSoftmax<2> softmax;
     int stage = 0;
 #pragma unroll 1
     for (Index first = 0; first < keys; first += KEYS, stage = (stage + 1) % STAGES) {
@@ -143,26 +132,23 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
 #pragma unroll
       for (int r = 0; r < 2; ++r)
 #pragma unroll
-        for (int i = 0; i < OWN_KEYS; i += Score::LANES) {
-          float vector[Score::LANES];
-#pragma unroll
-          for (int lane = 0; lane < Score::LANES; ++lane) vector[lane] = scores[register_of(r, i + lane)];
-          score.apply(batch, live_row(r), key_vector(i), vector, fetched[r][i / Score::LANES]);
-#pragma unroll
-          for (int lane = 0; lane < Score::LANES; ++lane) scores[register_of(r, i + lane)] = vector[lane];
+        for (int i = 0; i < OWN_KEYS; i += Score::HAS_MASK ? Score::LANES : 1) {
+          auto place = [&](int lane) { return register_of(r, i + lane); };
+          if constexpr (Score::HAS_MASK) apply_score(score, batch, live_row(r), key_vector(i), scores, place, fetched[r][i / Score::LANES]);
+          else scores[place(0)] = score.unmasked(batch, live_row(r), scores[place(0)]);
         }
       if (!Tile::DIVIDES_KEYS && first + KEYS > keys) {
 #pragma unroll
         for (int i = 0; i < OWN_KEYS; ++i)
           if (first + own_key(i) >= keys) scores[register_of(0, i)] = scores[register_of(1, i)] = minus_infinity;
       }
-      weigh(scores, outputs, rows);
+      weigh(scores, Score::HAS_MASK ? 1 : score.scale(), outputs, softmax);
       multiply_values(outputs, scores, stages + stage * STAGE_BYTES + KEY_BYTES);
       if (!Tile::OVERLAPS) wgmma_wait<0>();
     }
     wgmma_wait<0>();
     pin_registers(outputs);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) finish_query<N, Score>(epilogue, batch, row(r), outputs, r, rows[r]);
+    for (int r = 0; r < 2; ++r) finish_query<N, Score>(epilogue, batch, row(r), outputs, r, softmax.rows[r]);
   }
 };

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from onnxgpu.planner.passes.attention import fuse_attention
+from onnxgpu.planner.passes.bias_tables import tabulate_biases
 from onnxgpu.planner.passes.column_pairs import pair_columns
 from onnxgpu.planner.passes.donation import update_donated
 from onnxgpu.planner.passes.few_queries import split_keys
@@ -36,6 +37,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "donation": lambda ir: update_donated(ir.graph, ir.donors, ir.options),
     "few_rows": lambda ir: use_few_rows_kernels(ir.graph, ir.options),
     "tiers": lambda ir: choose_tiers(ir.graph, ir.options, ir.remarks),
+    "bias_tables": lambda ir: tabulate_biases(ir.graph, ir.assumptions),
     "masked_keys": lambda ir: skip_masked_keys(ir.graph, ir.assumptions),
     "split_k": lambda ir: split_long_products(ir.graph, ir.context),
     "long_scans": lambda ir: split_long_scans(ir.graph),

@@ -1,7 +1,6 @@
 """Fused attention in exporters' spellings, with and without tensor cores, which the host device emulates."""
 
 import functools
-import re
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 
 import onnxgpu
 from tests.support.graphs import check, check_session, model_of, node, random
-from tests.support.plans import plan_for
 from tests.support.tiles import ATTENTION_TILES
 
 
@@ -172,17 +170,3 @@ def test_projections_merge_and_grouped_keys_are_read_in_place(device):
         node("Reshape", "t merged", "y"),
     ]
     assert check(model_of(nodes, feeds, constants), feeds, device, 1e-2).launches == 2
-
-
-def test_a_constant_bias_is_laid_out_along_the_keys(device):
-    feeds = heads(1, 6, 49, 49, 16, np.float16)
-    model = masked_attention(feeds)
-    bias = model_of(
-        [node("Transpose", "table", "mask", perm=[2, 0, 1])], {}, {"table": random(49, 49, 6, dtype=np.float16)}, ""
-    )
-    model.graph.node.insert(0, bias.graph.node[0])
-    model.graph.initializer.extend(bias.graph.initializer)
-    check(model, feeds, device, 6e-3)
-    (launch,) = plan_for(model, feeds, "sm_90a").launches
-    fetch = launch.kernel.source.partition("fetch_scores(")[2].partition("}")[0]
-    assert re.search(r"\bn\b(?! \*)", fetch.partition("{")[2])

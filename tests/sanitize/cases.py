@@ -23,7 +23,15 @@ from tests.planner.test_column_pairs import gated, turned
 from tests.planner.test_quantized_products import E4M3, codes, qdq
 from tests.support import decoders
 from tests.support.graphs import model_of, node, random
-from tests.support.tiles import FewRowsTile, MmaAttentionTile, MmaTile, WgmmaAttentionTile, WgmmaTile, with_tile
+from tests.support.tiles import (
+    FewRowsTile,
+    MmaAttentionTile,
+    MmaTile,
+    TmaAttentionTile,
+    WgmmaAttentionTile,
+    WgmmaTile,
+    with_tile,
+)
 
 HALF = np.float16
 FREE_IMAGES = {"x": ["n", 32, "h", "w"]}
@@ -187,6 +195,17 @@ def _wgmma_attentions():
     return [*cases, Case("attention (wgmma)", *_attention(1, 2, 70, 37, 61), tile=tiles[1])]  # with partial chunks
 
 
+def _tma_attentions():
+    """More jobs than an H100 has blocks, with keys in piles; a ragged mask's range; and values beyond a key range."""
+    kind, (masked, *_) = "attention (TMA)", _masked_attentions()
+    ranged = decoders.tensor_scatter([101], 150, 2, 1, count=70, is_causal=1)
+    return [
+        Case(kind, *_attention(1, 140, 40, 72, 16), tile=TmaAttentionTile(2, 32, holds_queries=True)),
+        Case(kind, masked.model, masked.feeds, tile=TmaAttentionTile(3, 96)),
+        Case(kind, *ranged, tile=TmaAttentionTile(1, 32)),
+    ]
+
+
 def _portable_attentions():
     """Several steps along the keys, the head and the values, none of them whole."""
     kind, options = "attention (portable)", {"tier": "portable"}
@@ -342,6 +361,7 @@ GROUPS = {
     "partial-chunks": _partial_chunks,
     "attention": _attentions,
     "attention-wgmma": _wgmma_attentions,
+    "attention-wgmma-tma": _tma_attentions,
     "attention-masked": _masked_attentions,
     "attention-portable": _portable_attentions,
     "portable": lambda: _products("portable"),

@@ -30,6 +30,7 @@ VARIANTS = {
     "merge": ("attention", r"MergeSplits"),
     "key range": ("attention", r"key_range"),
     "wgmma": ("attention", r"wgmma_attention"),
+    "TMA": ("attention", r"wgmma_tma_attention"),
     "portable": ("attention", r"portable_attention"),
     "across threads": ("reduce", r"combine_parts<"),
     "shared rows": ("reduce", r"shared_rows"),

@@ -11,7 +11,7 @@ from onnxgpu.codegen.backends.mma import few_rows, gemm_tiles
 from onnxgpu.codegen.backends.mma import gemm as mma_gemm
 from onnxgpu.codegen.backends.portable import gemm as portable_gemm
 from onnxgpu.codegen.backends.wgmma import attention as wgmma_attention
-from onnxgpu.codegen.backends.wgmma import encoded_gemm
+from onnxgpu.codegen.backends.wgmma import encoded_gemm, tma_attention
 from onnxgpu.codegen.backends.wgmma import gemm as wgmma_gemm
 from onnxgpu.ops.recurrent import mma_tiles as recurrent_tiles
 
@@ -21,7 +21,7 @@ WGMMA_TILES, MMA_TILES, ATTENTION_TILES = (
     gemm_tiles.TILES,
     mma_attention.TILES + wgmma_attention.TILES,
 )
-MmaTile = gemm_tiles.Tile
+MmaTile, TmaAttentionTile, TMA_ATTENTION_TILES = gemm_tiles.Tile, tma_attention.Tile, tma_attention.TILES
 FewRowsTile, EncodedTile, ENCODED_TILES = few_rows.Tile, encoded_gemm.Tile, encoded_gemm.TILES
 # Each kind of tile's generator, and then those that would otherwise come before it.
 _GENERATORS = {
@@ -30,6 +30,7 @@ _GENERATORS = {
     EncodedTile: [encoded_gemm.WgmmaEncodedGemm],
     MmaTile: [mma_gemm.MmaGemm],
     WgmmaAttentionTile: [wgmma_attention.WgmmaAttention],
+    TmaAttentionTile: [wgmma_attention.WgmmaAttention],
     MmaAttentionTile: [mma_attention.MmaAttention, wgmma_attention.WgmmaAttention],
 }
 

@@ -139,7 +139,7 @@ class AttentionGenerator(Generator[Tile]):
 
     @property
     def key_range(self) -> Sequence[Expr]:
-        return self.expressions[4:]
+        return self.expressions[4:6]
 
     @property
     def first_key(self) -> Expr:
@@ -175,7 +175,8 @@ class AttentionGenerator(Generator[Tile]):
             yield part
 
     def write_score(self, writer: KernelWriter, score: Score) -> None:
-        with self.define_keyed_part(writer, "Score", {}, LANES=score.lanes.count, **score.zeroed_rows) as part:
+        constants = {"LANES": score.lanes.count, "HAS_MASK": score.has_mask, **score.zeroed_rows}
+        with self.define_keyed_part(writer, "Score", {}, **constants) as part:
             score.write_functions(part)
 
     def _blocks_per_tile(self, tile: Tile) -> int:

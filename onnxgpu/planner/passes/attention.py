@@ -13,21 +13,22 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from onnxgpu.codegen import backends
-from onnxgpu.codegen.attention import LARGEST_HEAD, PRODUCTS, Attention, score_variables
-from onnxgpu.codegen.group import steps_by_one
+from onnxgpu.codegen.attention import LARGEST_HEAD, MOST_COLUMNS, PRODUCTS, Attention, score_variables
 from onnxgpu.ir import scalar, views
-from onnxgpu.ir.build import generate, stored
+from onnxgpu.ir.build import generate
 from onnxgpu.ir.dtypes import FLOAT16, DType
-from onnxgpu.ir.expr import ONE, TRUE, Expr, held
+from onnxgpu.ir.expr import TRUE, Expr, held
 from onnxgpu.ir.magnitudes import overflows_float16
-from onnxgpu.ir.sizes import flatten, same
-from onnxgpu.ir.tensor import Conv, Index, Layout, LiveValues, Map, MatMul, Primitive, Reduce, Tensor
+from onnxgpu.ir.sizes import current, flatten, same
+from onnxgpu.ir.tensor import Conv, Index, LiveValues, Map, MatMul, Primitive, Reduce, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
+from onnxgpu.planner.passes.few_queries import MOST_QUERIES
 from onnxgpu.planner.passes.tiers import is_few, options_for_product, plain_element, tensor_core_element
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 MOST_TENSORS = 48  # between the two products
+MOST_STORED_SCORES = 1 << 27  # of heads over MOST_COLUMNS, for which separate products are faster
 
 
 class _MismatchError(Exception):
@@ -133,19 +134,11 @@ class _Match:
         def replace(load: Expr, args: tuple[Expr, ...]) -> Expr:
             if load.attr is not scores:
                 _require(load.attr not in self.between)
-                return _along_keys(load, args, variables[-1])
+                return rebuild(load, args)
             _require(args[0] is TRUE and flatten(args[1:], scores.extents) is flatten(variables, self.second.a.extents))
             return products.narrow(scores.dtype)
 
         return LoadRewriter(replace)(substitute(score, self.at, variables))
-
-
-def _along_keys(load: Expr, args: tuple[Expr, ...], key: Expr) -> Expr:
-    """A constant mask or bias is copied once if its keys are not adjacent, as in a table of relative positions."""
-    axis = next((axis for axis, x in enumerate(args[1:]) if steps_by_one(x, key)), None)
-    if axis is None or not load.attr.is_constant or all(x is ONE for x in load.attr.extents[axis + 1 :]):
-        return rebuild(load, args)
-    return stored(load.attr, Layout(axis)).load(args[1:], args[0])
 
 
 def _is_in_range(graph: SegmentGraph, x: Expr, element: DType) -> bool:
@@ -190,6 +183,34 @@ def _values_and_key_range(v: Tensor, variables: Index) -> tuple[Tensor, tuple[Ex
     return views.reshape(live.values, v.shape), live.bounds(load.args[1], variables[-2])
 
 
+def _require_wide_head_fits(first: MatMul, result: Tensor, element: DType, options: Options) -> None:
+    depth, columns = current(first.a.shape[-1]), current(result.shape[-1])
+    _require(result.shape[-2] > MOST_QUERIES and (columns <= MOST_COLUMNS or columns % 2 == 0))
+    instructions = filter(None, (x.instructions for x in backends.candidates(element, options)))
+    room = max((x.shared_bytes(options.target) for x in instructions), default=0)
+    # The smallest tile holds 32 queries, and 32 keys with their values, each row with up to 48 bytes of padding.
+    row_bytes = (2 * depth + (columns if columns <= MOST_COLUMNS else columns // 2)) * element.itemsize + 4 * 48
+    _require(32 * row_bytes <= room, "its head does not fit in shared memory")
+    is_large = first.outputs[0].size > MOST_STORED_SCORES
+    _require(is_large, f"separate products are faster for a head over {MOST_COLUMNS}")
+
+
+def _in_halves(attention: Attention, result: Tensor) -> Tensor:
+    """Returns attention in which each half of the values' columns is a head, so that its outputs fit in registers."""
+    (q, k, v), batch, half = attention.operands, result.shape[:-2], result.shape[-1] // 2
+
+    def repeated(x: Tensor) -> Tensor:
+        return generate((*batch, 2, *x.shape[-2:]), lambda *at: x[(*at[:-3], *at[-2:])])
+
+    values = generate((*batch, 2, v.shape[-2], half), lambda *at: v[(*at[:-3], at[-2], at[-3] * half + at[-1])])
+    operands = repeated(q), repeated(k), values
+    *rest, _, query, key = score_variables(*operands[:2])
+    others = Substitution(zip(score_variables(q, k), (*rest, query, key), strict=True)).all(attention.others)
+    split = Attention(operands, others, attention.form, attention.zeroes_empty_rows, attention.zeroes_nan)
+    halves = Tensor((*batch, 2, result.shape[-2], half), result.dtype, split)
+    return generate(result.shape, lambda *at: halves[(*at[:-2], at[-1] // half, at[-2], at[-1] % half)])
+
+
 def _fused(
     graph: SegmentGraph,
     second: MatMul,
@@ -220,6 +241,8 @@ def _fused(
     _require(
         all(isinstance(x, int) and x <= LARGEST_HEAD for x in heads), f"its head size is free or over {LARGEST_HEAD}"
     )
+    if max(heads) > MOST_COLUMNS:
+        _require_wide_head_fits(first, result, element, options)
     (q, q_factor), (k, k_factor) = (_without_scale(graph, x, element) for x in (first.a, first.b))
     scaled = {x for x, bare in ((first.a, q), (first.b, k)) if bare is not x}
     scaled |= {load.attr for x in scaled for load in loads_in((x[x.variables],))}
@@ -228,7 +251,8 @@ def _fused(
     form = backend.operand_form(element)
     v, key_range = _values_and_key_range(second.b, score_variables(q, k))
     attention = Attention((q, k, v), (score, *key_range), form, match.zeroes_empty_rows, match.zeroes_nan)
-    return Tensor(result.shape, result.dtype, attention), between | scaled
+    fused = _in_halves(attention, result) if heads[1] > MOST_COLUMNS else Tensor(result.shape, result.dtype, attention)
+    return fused, between | scaled
 
 
 def fuse_attention(graph: SegmentGraph, options: Options, remarks: list[str]) -> None:

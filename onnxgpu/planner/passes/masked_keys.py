@@ -2,12 +2,21 @@
 
 A reduction over the mask finds the first and last key that each run of queries can see, once for all layers that share
 it. A key is hidden if the mask puts its score so far under the row's best that its weight is zero. So a row that is
-masked all along hides nothing, and gives what the model says.
+masked all along hides nothing, and gives what the model says. The same reduction finds the clear keys, whose scores
+the mask leaves as they are, so that a kernel need not read it there.
 """
 
 from __future__ import annotations
 
-from onnxgpu.codegen.attention import RANGE_QUERIES, Attention, MaskedAttention, score_variables
+from onnxgpu.codegen.attention import (
+    RANGE_QUERIES,
+    Attention,
+    MaskedAttention,
+    has_mask,
+    has_products,
+    score_variables,
+    without_mask,
+)
 from onnxgpu.ir import algebra, build, scalar
 from onnxgpu.ir.dtypes import FLOAT16, INDEX, INT32
 from onnxgpu.ir.expr import Expr
@@ -21,27 +30,14 @@ MOST_UNRANGED_KEYS = 256  # up to which little can be skipped
 FEWEST_SHARERS = 4  # scores for each element of a mask that every run has to read
 GAP, HALF_GAP = 1e8, 6e4  # that hides a key; the second is for float16, whose lowest number is -65504
 
-_Ranges = tuple[Tensor, Tensor]
-
-
-def _has_products(x: Expr) -> bool:
-    return any(leaf.op == "held" for leaf in x.variables)
-
-
-def _has_mask(x: Expr, key: Expr) -> bool:
-    """Returns whether anything in a score but the products differs from key to key."""
-    if not _has_products(x):
-        return key in x.variables
-    return x.op != "held" and any(_has_mask(arg, key) for arg in x.args)
-
 
 def _mask_in(score: Expr, key: Expr) -> Expr | None:
     """Returns what a score would be if the products were zero, provided that they only shift it from there."""
-    if not _has_products(score):
+    if not has_products(score):
         return score
-    if not _has_mask(score, key):
+    if not has_mask(score, key):
         return scalar.const(0, score.dtype)
-    carriers = list(map(_has_products, score.args))
+    carriers = list(map(has_products, score.args))
     if score.op in ("mul", "div"):
         factor = score.args[carriers[0]]
         is_shift = factor.is_const and factor.attr > 0 and (score.op == "mul" or carriers[0])
@@ -54,34 +50,45 @@ def _mask_in(score: Expr, key: Expr) -> Expr | None:
     return rebuild(score, known) if len(known) == len(parts) else None
 
 
-def _ranges(mask: Expr, rows: Index, key: Expr, has_queries: bool, assumptions: Assumptions) -> _Ranges:
-    """Returns the first block of keys and the end of the blocks: for each row, or for each run of its queries."""
+def _ranges(
+    mask: Expr, is_clear: Expr, rows: Index, key: Expr, has_queries: bool, assumptions: Assumptions
+) -> list[Tensor]:
+    """Returns the bounds of the visible blocks of keys, and of clear keys: for each row, or each run of its queries."""
     shape, keys = [assumptions.size(x.extent) for x in rows], assumptions.size(key.extent)
     gap = HALF_GAP if mask.dtype is FLOAT16 else GAP
-    none = scalar.const(INT32.highest, INT32), scalar.const(0, INT32)
-    hull = build.combiner(none, lambda a, b: [scalar.minimum(a[0], b[0]), scalar.maximum(a[1], b[1])])
+    far, zero = scalar.const(INT32.highest, INT32), scalar.const(0, INT32)
+
+    def hull(a: Index, b: Index) -> list[Expr]:
+        return [scalar.minimum(a[0], b[0]), scalar.maximum(a[1], b[1])]
 
     def value(at: Index, point: Index) -> Expr:
         return substitute(mask, (*rows, key), (*at, *point)).widen()
 
-    def block(at: Index, point: Index) -> list[Expr]:
-        is_hidden, number = value(at, point) < best[at] - gap, (point[0] // RANGE_KEYS).cast(INT32)
-        return [scalar.where(is_hidden, none[0], number), scalar.where(is_hidden, none[1], number + 1)]
+    def of_key(at: Index, point: Index) -> list[Expr]:
+        is_hidden, block = value(at, point) < best[at] - gap, (point[0] // RANGE_KEYS).cast(INT32)
+        counts, number = substitute(is_clear, (*rows, key), (*at, *point)), point[0].cast(INT32)
+        visible = scalar.where(is_hidden, far, block), scalar.where(is_hidden, zero, block + 1)
+        return [*visible, scalar.where(counts, number, far), scalar.where(counts, number + 1, zero), counts.cast(INT32)]
+
+    def of_row(at: Index) -> list[Expr]:
+        first, end, first_clear, clear_end, clear_count = (x[at] for x in each)
+        return [first, end, first_clear, scalar.where((clear_end - first_clear).eq(clear_count), clear_end, zero)]
 
     def of_query(at: Index, point: Index) -> list[Expr]:
-        query = scalar.minimum(at[-1] * RANGE_QUERIES + point[0], rows[-1].extent - 1)
-        return [x[(*at[:-1], query)] for x in each]
+        return of_row((*at[:-1], scalar.minimum(at[-1] * RANGE_QUERIES + point[0], rows[-1].extent - 1)))
 
     best = build.reduce("max", shape, (keys,), value)
-    first, end = each = build.reduce_tuples(shape, (keys,), block, hull)
-    if has_queries:
-        runs = (*shape[:-1], ceil_div(shape[-1], RANGE_QUERIES))
-        first, end = build.reduce_tuples(runs, (RANGE_QUERIES,), of_query, hull)
-    return first, end
+    along_keys = build.combiner((far, zero) * 2 + (zero,), lambda a, b: [*hull(a, b), *hull(a[2:], b[2:]), a[4] + b[4]])
+    each = build.reduce_tuples(shape, (keys,), of_key, along_keys)
+    if not has_queries:
+        return [*each[:3], build.generate(shape, lambda *at: of_row(at)[3])]
+    runs = (*shape[:-1], ceil_div(shape[-1], RANGE_QUERIES))
+    along_queries = build.combiner((far, zero, zero, far), lambda a, b: [*hull(a, b), *hull(a[:1:-1], b[:1:-1])[::-1]])
+    return list(build.reduce_tuples(runs, (RANGE_QUERIES,), of_query, along_queries))
 
 
 def skip_masked_keys(graph: SegmentGraph, assumptions: Assumptions) -> None:
-    known: dict[Expr, _Ranges] = {}
+    known: dict[tuple[Expr, Expr], list[Tensor]] = {}
 
     def with_range(attention: Attention) -> list[Tensor]:
         (q, k, _), result = attention.operands, attention.outputs[0]
@@ -90,17 +97,20 @@ def skip_masked_keys(graph: SegmentGraph, assumptions: Assumptions) -> None:
         *others, query, key = score_variables(q, k)
         if key.extent.high <= MOST_UNRANGED_KEYS or (mask := _mask_in(attention.others[0], key)) is None:
             return []
-        rows = tuple(x for x in (*others, query) if x in mask.variables)
+        is_clear = without_mask(attention.others[0], key)[1]
+        rows = tuple(x for x in (*others, query) if x in mask.variables or x in is_clear.variables)
         sharers = assumptions.evaluate.integer(volume(x.extent for x in (*others, query) if x not in rows))
         if key not in mask.variables or sharers < FEWEST_SHARERS or k.shape[-1] <= MOST_UNRANGED_KEYS:
             return []
-        if mask not in known:
-            known[mask] = _ranges(mask, rows, key, query in rows, assumptions)
+        if (mask, is_clear) not in known:
+            known[mask, is_clear] = _ranges(mask, is_clear, rows, key, query in rows, assumptions)
         at, blocks = tuple(x // RANGE_QUERIES if x is query else x for x in rows), ceil_div(k.shape[-1], RANGE_KEYS)
-        first, end = (scalar.clamp(x[at].cast(INDEX), 0, blocks) * RANGE_KEYS for x in known[mask])
+        bounds = [x[at].cast(INDEX) for x in known[mask, is_clear]]
+        first, end = (scalar.clamp(x, 0, blocks) * RANGE_KEYS for x in bounds[:2])
         end = end if algebra.content(key.extent) % RANGE_KEYS == 0 else scalar.minimum(end, key.extent)
         zeroes = attention.zeroes_empty_rows, attention.zeroes_nan
-        masked = MaskedAttention(attention.operands, (attention.others[0], first, end), attention.form, *zeroes)
+        clear = (scalar.clamp(x, 0, k.shape[-1]) for x in bounds[2:])
+        masked = MaskedAttention(attention.operands, (attention.others[0], first, end, *clear), attention.form, *zeroes)
         return [Tensor(result.shape, result.dtype, masked)]
 
     graph.rewrite(Attention, with_range)

@@ -10,12 +10,12 @@ from typing import ClassVar
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.attention import Score
 from onnxgpu.codegen.backends import interface
-from onnxgpu.codegen.backends.mma.chunks import CHUNK_BYTES, is_in_chunks, write_chunk
+from onnxgpu.codegen.backends.mma.chunks import CHUNK_BYTES, WORD_BYTES, is_in_chunks, write_chunk
 from onnxgpu.codegen.backends.mma.instructions import WarpGenerator
 from onnxgpu.codegen.epilogue import Epilogue
 from onnxgpu.codegen.group import CodegenContext, Store
 from onnxgpu.codegen.pointwise import blocks_for
-from onnxgpu.codegen.product import Problem, typical
+from onnxgpu.codegen.product import Problem, Product, typical
 from onnxgpu.codegen.structs import define_tile
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir.expr import Expr, index, variable
@@ -25,19 +25,25 @@ from onnxgpu.plan.data import Launch
 
 _MOST_ACCUMULATOR_REGISTERS = 192  # for the outputs, the scores, what the scores load, and copies on their way
 _OTHER_REGISTERS = 64
+_MOST_QUERIES_FOR_WORDS = 256
 
 
 class ChunkedAttention(interface.AttentionGenerator[interface.Tile]):
     """A generator of attention on tensor cores, whose queries, keys and values come by cp.async."""
 
-    can_read = staticmethod(is_in_chunks)
     most_score_lanes: ClassVar[int]
+
+    @staticmethod
+    def can_read(product: Product, operand: int, read: Expr) -> bool:
+        """Rows that are aligned only to words take four times the copies, which is cheap if few blocks read them."""
+        is_short = product.operands[0].extents[-2].high <= _MOST_QUERIES_FOR_WORDS
+        return is_in_chunks(product, operand, read, WORD_BYTES if is_short else CHUNK_BYTES)
 
     def __init__(
         self, context: CodegenContext, problem: Problem, expressions: Sequence[Expr], stores: Sequence[Store]
     ) -> None:
         super().__init__(context, problem, expressions, stores)
-        self.score = Score(problem, expressions[3], self.most_score_lanes, self.first_key)
+        self.score = Score(problem, expressions[3], self.most_score_lanes, self.first_key, may_overhang=True)
         self.unit = CHUNK_BYTES // self.product.element.itemsize
         head, columns = int(problem.channels.attr), int(problem.columns.attr)
         self.padded_columns = columns + -columns % max(16, 4 * problem.lanes)
@@ -53,7 +59,9 @@ class ChunkedAttention(interface.AttentionGenerator[interface.Tile]):
     def _write_chunk(self, part: Block, operand: int, function: str, at: Index, left: Expr) -> None:
         variables = self.product.operands[operand].variables
         start = substitute(self.expressions[operand], variables, (*self.problem.batch_position, *at))
-        write_chunk(part, function, start, left)
+        write_chunk(
+            part, function, start, left, in_words=not is_in_chunks(self.product, operand, self.expressions[operand])
+        )
 
     def _start_of_chunk(self, chunks: int) -> Expr:
         return variable("chunk", index(chunks)) * self.unit
@@ -110,8 +118,9 @@ _FOR_MANY = (Tile(4, 2, 32), Tile(4, 1, 32), Tile(4, 1, 64), Tile(8, 1, 32), Til
 _FOR_SOME = (Tile(8, 1, 64), Tile(4, 1, 64), Tile(4, 1, 128), Tile(4, 1, 32, 2))
 _FOR_FEW = (Tile(4, 1, 32, 4), Tile(2, 1, 32, 4), Tile(4, 1, 64), Tile(4, 1, 32, 2), Tile(2, 1, 16, 2))
 _FOR_ONE_SLAB = (Tile(1, 1, 16, 8), Tile(1, 1, 32, 4), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
+_FOR_FEW_KEYS = (Tile(1, 1, 16), Tile(1, 1, 32), Tile(2, 1, 32))  # and as few queries, so that no warp idles
 _FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(2, 1, 16), Tile(1, 1, 16))
-TILES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_LARGE_HEADS))
+TILES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_FEW_KEYS + _FOR_LARGE_HEADS))
 
 
 class MmaAttention(ChunkedAttention[Tile], WarpGenerator[Tile]):
@@ -138,7 +147,10 @@ class MmaAttention(ChunkedAttention[Tile], WarpGenerator[Tile]):
     def tiles(self) -> list[Tile]:
         rows = self.queries
         warps = self.heads * -(-rows // 16) / self.context.options.target.multiprocessors
+        preferred: Sequence[Tile]
         preferred = _FOR_ONE_SLAB if rows == 1 else _FOR_FEW if warps < 2 else _FOR_SOME if warps < 8 else _FOR_MANY
+        if rows <= 32 and self.keys.high <= 32:
+            preferred = tuple(x for x in _FOR_FEW_KEYS if x.rows >= rows and x.keys >= self.keys.high)
         fitting = [
             tile
             for tile in dict.fromkeys((*preferred, Tile(4, 1, 32)))

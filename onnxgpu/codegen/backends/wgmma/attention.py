@@ -1,18 +1,24 @@
-"""Fused attention on wgmma (kernels/wgmma/wgmma_attention.cuh), for 16-bit types and enough queries."""
+"""Fused attention on wgmma, for 16-bit types and enough queries.
+
+Long sequences go to tma_attention.py. Here are the small blocks of kernels/wgmma/wgmma_attention.cuh, which start
+sooner, and read any operands that cp.async can.
+"""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from onnxgpu.codegen.backends.mma.attention import ChunkedAttention
+from onnxgpu.codegen.backends.wgmma import tma_attention
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.structs import define_struct
 from onnxgpu.codegen.writer import KernelWriter
-from onnxgpu.ir.traverse import walk
 from onnxgpu.plan.data import Launch
 
 _FEWEST_QUERIES = 32
+_TUNED_TMA_TILES = 3
 _OTHER_REGISTERS = 40
 _PANEL_ALIGNMENT = _RESERVED_FOR_A_BLOCK = 1024
 
@@ -43,10 +49,14 @@ _DEEP, _LEAN, _WIDE = Tile(1, 64, 3, True), Tile(1, 64, 2, False), Tile(1, 128, 
 TILES = (_DEEP, _LEAN, _WIDE, Tile(2, 64, 4, True))
 
 
-class WgmmaAttention(ChunkedAttention[Tile]):
+class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
     template, headers = "WgmmaAttention", ("mma.cuh", "wgmma_attention.cuh")
     most_score_lanes = 8
     tuned_fallbacks = 2
+
+    @functools.cached_property
+    def _with_tma(self) -> tma_attention.TmaAttention:
+        return tma_attention.TmaAttention(self.context, self.problem, self.expressions, self.stores)
 
     def _shared_bytes(self, tile: Tile) -> int:
         key_panels, value_panels = -(-self.key_chunks // 8), -(-self.value_chunks // 8)
@@ -61,9 +71,15 @@ class WgmmaAttention(ChunkedAttention[Tile]):
         by_memory = memory // (self._shared_bytes(tile) + _RESERVED_FOR_A_BLOCK)
         return min(by_memory, 65536 // (tile.threads * (registers + -registers % 8))) if registers < 255 else 0
 
-    def tiles(self) -> list[Tile]:
+    def tiles(self) -> list[Tile | tma_attention.Tile]:
+        if self.product.element.itemsize != 2 or self.queries < _FEWEST_QUERIES:
+            return []
+        plain, with_tma = self._plain_tiles(), self._with_tma.tiles()[:_TUNED_TMA_TILES]
+        return [*with_tma, *plain] if with_tma and self._with_tma.pays(with_tma[0]) else [*plain, *with_tma]
+
+    def _plain_tiles(self) -> list[Tile]:
         resident = self._blocks_per_sm(_DEEP) * self.context.options.target.multiprocessors
-        if self.product.element.itemsize != 2 or self.queries < _FEWEST_QUERIES or not resident:
+        if not resident:
             return []
         if self.padded_columns > 64:
             first = _DEEP
@@ -74,8 +90,10 @@ class WgmmaAttention(ChunkedAttention[Tile]):
         fitting = filter(self._blocks_per_sm, dict.fromkeys((first, *TILES)))
         return [tile for tile in fitting if tile.keys == 64 or self.keys.high > 64]
 
-    def launch(self, tile: Tile) -> Launch:
-        writer, element, score = KernelWriter(self.context), self.product.element, self.score.value
+    def launch(self, tile: Tile | tma_attention.Tile) -> Launch:
+        if isinstance(tile, tma_attention.Tile):
+            return self._with_tma.launch(tile)
+        writer, element = KernelWriter(self.context), self.product.element
         writer.text.line('#include "hopper.cuh"')
         with define_struct(
             writer,
@@ -84,7 +102,6 @@ class WgmmaAttention(ChunkedAttention[Tile]):
             KEYS=tile.keys,
             STAGES=tile.stages,
             OVERLAPS=tile.overlaps,
-            MAY_MASK=bool(score.reads) or any(x.op == "where" for x in walk((score,))),
             DIVIDES_KEYS=self.divides_keys(tile.keys),
         ) as struct:
             write_instruction(struct, "multiply_keys", element, tile.keys, False)
