@@ -32,6 +32,18 @@ template <class T, class Float> DEVICE T to_integer(Float x) {
   }
 }
 
+template <class Vector> DEVICE float lane_as_float(const Vector& bytes, int lane) { return bytes[lane]; }
+
+#if __CUDA_ARCH__ >= 610
+// A GPU converts 32 bits four times as fast as 8. A dot product picks the byte, so that the compiler sees 32 bits.
+template <class T, int COUNT> DEVICE float lane_as_float(const Packed<T, COUNT, true>& bytes, int lane) {
+  int32 byte;
+  if constexpr (is_signed<T>) asm("dp4a.s32.s32 %0, %1, %2, 0;" : "=r"(byte) : "r"(bytes.words[lane / 4]), "r"(1 << lane % 4 * 8));
+  else asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(byte) : "r"(bytes.words[lane / 4]), "r"(1 << lane % 4 * 8));
+  return byte;
+}
+#endif
+
 template <class T> DEVICE T op_max(T a, T b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (is_same<T, float>) {
@@ -101,6 +113,65 @@ template <class T> DEVICE T op_shift_left(T a, T b) { return Unsigned<T>(b) < 8 
 
 template <class T> DEVICE T op_shift_right(T a, T b) {
   return Unsigned<T>(b) < 8 * sizeof(T) ? T(a >> b) : is_signed<T> && a < T(0) ? T(-1) : T(0);
+}
+
+DEVICE float op_fma(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE float op_fmax(float a, float b) { return fmaxf(a, b); }
+
+// rint(a) + whole, at the rate of additions. From 2^22 on it is only near that, which a quantiser saturates anyway.
+DEVICE float op_rint_plus(float a, float whole) {
+  constexpr float NO_FRACTION = 12582912;  // 1.5 * 2^23, around which floats are the whole numbers
+  return __fadd_rn(a, NO_FRACTION) + (whole - NO_FRACTION);
+}
+
+#if __CUDA_ARCH__ >= 890
+template <class T> constexpr bool converts_in_pairs = true;
+#elif __CUDA_ARCH__ >= 750
+template <class T> constexpr bool converts_in_pairs = !is_encoded<T>;
+#else
+template <class T> constexpr bool converts_in_pairs = false;
+#endif
+
+// The nearest finite values of int8, uint8, float8e4m3fn or float8e5m2, in a word's lower half, below the lower half of
+// `above`. As an integer, NaN gives 0.
+template <class T> DEVICE uint32 saturated_pair(float low, float high, uint32 above = 0) {
+  if constexpr (!converts_in_pairs<T>) {
+    auto nearest = [](float x) -> uint32 {
+      if constexpr (is_encoded<T>) return T::from(op_min(op_max(x, -T{T::LARGEST}.value()), T{T::LARGEST}.value())).bits;
+      else return uint8(op_min(op_max(to_integer<int32>(rintf(x)), is_signed<T> ? -128 : 0), is_signed<T> ? 127 : 255));
+    };
+    return nearest(low) | nearest(high) << 8 | above << 16;
+  }
+#ifdef __CUDACC_RTC__
+  else if constexpr (is_encoded<T>) {
+    uint16 pair;
+    if constexpr (is_same<T, float8e4m3fn>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    uint32 word;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(pair), "h"(uint16(above)));
+    return word;
+  } else {
+    const int32 a = __float2int_rn(high), b = __float2int_rn(low);
+    if constexpr (is_signed<T>) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(a), "r"(b));
+    else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(a), "r"(b));
+    return above;
+  }
+#endif
+}
+
+template <class T> DEVICE T saturated(float x) { return bit_cast<T>(uint8(saturated_pair<T>(x, 0))); }
+
+template <int COUNT, class T> DEVICE void store_saturated(T* at, const float* x) {
+  if constexpr (COUNT == 1) {
+    *at = saturated<T>(x[0]);
+  } else if constexpr (COUNT == 2) {
+    *reinterpret_cast<uint16*>(at) = saturated_pair<T>(x[0], x[1]);
+  } else {
+    Packed<T, COUNT> packed;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4) packed.words[i / 4] = saturated_pair<T>(x[i], x[i + 1], saturated_pair<T>(x[i + 2], x[i + 3]));
+    *reinterpret_cast<Packed<T, COUNT>*>(at) = packed;
+  }
 }
 
 // A nonnegative index over a size known only at run time. The host packs the reciprocal's shift above its multiplier.

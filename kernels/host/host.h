@@ -17,7 +17,8 @@ DECLARE_UNARY(exp) DECLARE_UNARY(exp2) DECLARE_UNARY(expm1) DECLARE_UNARY(log) D
 DECLARE_UNARY(sin) DECLARE_UNARY(cos) DECLARE_UNARY(tan) DECLARE_UNARY(asin) DECLARE_UNARY(acos) DECLARE_UNARY(atan)
 DECLARE_UNARY(sinh) DECLARE_UNARY(cosh) DECLARE_UNARY(tanh)
 DECLARE_UNARY(asinh) DECLARE_UNARY(acosh) DECLARE_UNARY(atanh)
-DECLARE_BINARY(pow) DECLARE_BINARY(fmod) DECLARE_BINARY(copysign)
+DECLARE_BINARY(pow) DECLARE_BINARY(fmod) DECLARE_BINARY(copysign) DECLARE_BINARY(fmax)
+float fmaf(float, float, float) noexcept;
 }
 
 DEVICE void let_successor_start() {}
@@ -45,6 +46,7 @@ template <class T> DEVICE T atomicMin(T* at, T value) {
 }
 
 DEVICE float __fmul_rn(float a, float b) { return a * b; }  // host kernels are compiled without contraction
+DEVICE float __fadd_rn(float a, float b) { return a + b; }
 
 #define RUN_IN_TURN(threads, blocks) for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(*p)
 #define RUN_AS_FIBRES(threads, blocks) run_as_fibres(threads, blocks, reinterpret_cast<void (*)(const void*)>(kernel), p)

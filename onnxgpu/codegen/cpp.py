@@ -44,7 +44,7 @@ def is_rounded(x: Expr) -> bool:
         return x.attr.dtype is x.dtype
     if x.op in ("neg", "abs", "min", "max", "where"):
         return all(is_rounded(arg) for arg in x.args if arg.dtype is x.dtype) if x.depth < 12 else False
-    return x.op in ("cast", "bitcast")
+    return x.op in ("cast", "bitcast", "saturate")
 
 
 def rounded(x: Expr, text: str) -> str:
@@ -94,6 +94,8 @@ def operation(x: Expr, args: Sequence[str]) -> str:
             return args[0]
         case "cast":
             return _cast(args[0], source, x.dtype)
+        case "saturate":
+            return f"decode(saturated<{storage_type(x.dtype)}>({args[0]}))"
         case "bitcast":
             return f"decode(bit_cast<{storage_type(x.dtype)}>(encode<{storage_type(source)}>({args[0]})))"
         case "not":

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from onnxgpu.codegen.conversions import CheapConversions
 from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, make
@@ -80,10 +81,14 @@ class CodegenContext:
         return self.has_free_sizes and buffer.kind != "constant"
 
     @functools.cached_property
-    def resolve(self) -> LoadRewriter:
-        """The function that turns loads of tensors into reads of memory, whose operands are a mask and an offset."""
-        storages = self.storages
-        return LoadRewriter(lambda load, args: storages[load.attr].read(args[1:], load.dtype, args[0]))
+    def resolve(self) -> Callable[[Expr], Expr]:
+        """The function that gives an expression as a kernel computes it.
+
+        Loads of tensors become reads of memory, whose operands are a mask and an offset, and quantisers become cheap.
+        """
+        storages, cheapened = self.storages, CheapConversions()
+        with_reads = LoadRewriter(lambda load, args: storages[load.attr].read(args[1:], load.dtype, args[0]))
+        return lambda x: cheapened(with_reads(x))
 
     def guess(self, x: Expr) -> int:
         """Returns the current value, for choices that are right whatever it becomes."""

@@ -21,6 +21,10 @@ def widest(extent: Expr, itemsize: int) -> int:
     return math.gcd(algebra.content(extent), max(1, min(MOST_LANES, 16 // itemsize)))
 
 
+def _saturates(store: Store) -> bool:
+    return store.value.op == "saturate" and store.value.dtype is store.storage.dtype
+
+
 class Lanes:
     """The `count` adjacent elements that one thread handles, which together are a vector."""
 
@@ -104,19 +108,21 @@ class Lanes:
         """Writes the stores, each as one access if its lanes are adjacent."""
         starts = [self.start_of(store.offset) if is_inside is TRUE else None for store in stores]
         names = [block.writer.fresh("out") for _ in stores]
-        for store, name in zip(stores, names, strict=True):
-            block.line(f"{cpp.value_type(store.value.dtype)} {name}[{self.count}];")
+        # A GPU converts floats to bytes in pairs, so that is left to the store.
+        values = [x.value.args[0] if _saturates(x) else x.value for x in stores]
+        functions = ["store_saturated" if _saturates(x) else "store" for x in stores]
+        for value, name in zip(values, names, strict=True):
+            block.line(f"{cpp.value_type(value.dtype)} {name}[{self.count}];")
         scattered = [store.offset for store, start in zip(stores, starts, strict=True) if start is None]
-        with self.loop(block, [*(store.value for store in stores), *scattered], is_inside) as inner:
-            for store, start, name in zip(stores, starts, names, strict=True):
-                inner.line(f"{name}[lane] = {inner.value(store.value)};")
+        with self.loop(block, [*values, *scattered], is_inside) as inner:
+            for store, start, name, value, function in zip(stores, starts, names, values, functions, strict=True):
+                inner.line(f"{name}[lane] = {inner.value(value)};")
                 if start is None:
-                    inner.line(
-                        f"store<1>({inner.address(store.storage, store.offset, is_written=True)}, {name} + lane);"
-                    )
-        for store, start, name in zip(stores, starts, names, strict=True):
+                    address = inner.address(store.storage, store.offset, is_written=True)
+                    inner.line(f"{function}<1>({address}, {name} + lane);")
+        for store, start, name, function in zip(stores, starts, names, functions, strict=True):
             if start is not None:
-                block.line(f"store<{self.count}>({block.address(store.storage, start, is_written=True)}, {name});")
+                block.line(f"{function}<{self.count}>({block.address(store.storage, start, is_written=True)}, {name});")
 
 
 class PairLanes(Lanes):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import CodegenContext, Storage
-from onnxgpu.ir.dtypes import INDEX, INT64
+from onnxgpu.ir.dtypes import FLOAT32, INDEX, INT8, INT64, UINT8
 from onnxgpu.ir.expr import TRUE, ZERO, Expr, index, make
 from onnxgpu.ir.folding import STEPWISE
 from onnxgpu.ir.traverse import index_ranges, walk
@@ -237,6 +237,8 @@ class Block:
     def _operation(self, x: Expr) -> str:
         if x.op == "read":
             return f"{self.fetched[x]}[{_lane_of(x)}]" if x in self.fetched else f"{self.load(x, x.args[1], 1)}[0]"
+        if x.op == "cast" and x.dtype is FLOAT32 and x.args[0].dtype in (INT8, UINT8) and x.args[0] in self.fetched:
+            return f"lane_as_float({self.fetched[x.args[0]]}, {_lane_of(x)})"
         args = [self.value(arg) for arg in x.args]
         if x.op == "checked":
             return f"checked({', '.join(args)}, {self.writer.fault_site(x.attr)})"

@@ -85,6 +85,10 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = _EXACT | {
     "acosh": np.arccosh,
     "atanh": np.arctanh,
     "erf": math.erf,
+    # Only codegen/conversions.py writes these, and only on float32.
+    "fma": lambda a, b, c: a * b + c,
+    "fmax": np.fmax,
+    "rint_plus": lambda a, b: np.rint(a) + b,
 }
 
 # A last bit changes these by a whole step, so their narrow float operands are rounded first.

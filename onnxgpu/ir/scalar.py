@@ -224,6 +224,13 @@ def bitcast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype is dtype else make("bitcast", dtype, (x,))
 
 
+def saturate(x: Expr, dtype: DType) -> Expr:
+    """Returns the nearest finite value of an 8-bit type to a float32. As an integer, NaN becomes 0."""
+    if not x.is_const:
+        return make("saturate", dtype, (x,))
+    return cast(clamp(x if dtype.is_float else apply("rint", x), dtype.lowest, dtype.highest), dtype)
+
+
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     """Returns one of two values. Both are evaluated, so a load that may be out of range needs a mask of its own."""
     test = to_expr(condition, BOOL)

@@ -63,6 +63,8 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
             return scalar.relabel(args[0], x.dtype)
         case "bitcast":
             return scalar.bitcast(args[0], x.dtype)
+        case "saturate":
+            return scalar.saturate(args[0], x.dtype)
         case "where":
             return scalar.where(*args)
     return scalar.apply(x.op, *args)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, dtypes, scalar, views
-from onnxgpu.ir.dtypes import FLOAT32, INT32, INT64, UINT8, DType
+from onnxgpu.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, DType
 from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.quantizers import integer_code
 from onnxgpu.ir.sizes import ceil_div
-from onnxgpu.ir.tensor import Tensor
+from onnxgpu.ir.tensor import Map, Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.casts import converted
 from onnxgpu.ops.context import axis_of
@@ -42,8 +44,39 @@ def quantized(scaled: Expr, zero_point: Expr, saturate: bool = True) -> Expr:
     dtype, offset = zero_point.dtype, zero_point.cast(FLOAT32)
     if dtype.is_float:
         return converted(scalar.where(offset.eq(0), scaled, scaled + offset), dtype, saturate)
-    shifted = scalar.apply("rint", scaled) + offset
-    return scalar.where(shifted > dtype.lowest, scalar.minimum(shifted, dtype.highest), dtype.lowest).cast(dtype)
+    return integer_code(scaled, offset, dtype)
+
+
+class _Flipped(Map):
+    """Bytes whose zero point is -128 or 128. `codes` stand for the same reals in the other type, with a zero point of 0.
+
+    Readers take those instead, so that a convolution's padding is zero and its sums need no correction.
+    """
+
+    def __init__(self, value: Expr, codes: Tensor) -> None:
+        super().__init__(value)
+        self.codes = codes
+
+
+def _flipped_type(zero_point: Tensor) -> DType | None:
+    """Returns the type of byte in which this one zero point would be 0, if that is not its own."""
+    flips = {scalar.const(-128, INT8): UINT8, scalar.const(128, UINT8): INT8}
+    return flips.get(zero_point.elements[0]) if zero_point.elements and len(zero_point.elements) == 1 else None
+
+
+def to_codes(quantise: Callable[[Tensor], Tensor], zero_point: Tensor) -> Tensor:
+    """Returns `quantise(zero_point)`, by way of codes that need no zero point if there are such."""
+    if (dtype := _flipped_type(zero_point)) is None or (codes := quantise(build.full((), 0, dtype))).is_constant:
+        return quantise(zero_point)
+    flipped = codes[codes.variables].cast(zero_point.dtype) ^ scalar.const(128, zero_point.dtype)
+    return Tensor(codes.shape, zero_point.dtype, _Flipped(flipped, codes))
+
+
+def unflipped(x: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Returns codes and a zero point that stand for the same reals as these, with none for a zero point if it can."""
+    if isinstance(x.primitive, _Flipped) and zero_point and _flipped_type(zero_point) is x.primitive.codes.dtype:
+        return x.primitive.codes, None
+    return x, zero_point
 
 
 def _zero_point_for(zero_point: Tensor | None, dtype: DType, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -72,7 +105,8 @@ def quantize_linear(
         return quantized(quotient.cast(FLOAT32), zero, bool(saturate))
 
     steps = spread(scale, "the scale", x, axis, block_size)
-    return elementwise(element, x, steps, _zero_point_for(zero_point, dtype, x, axis, block_size))
+    zero_point = _zero_point_for(zero_point, dtype, x, axis, block_size)
+    return to_codes(lambda zero: elementwise(element, x, steps, zero), zero_point)
 
 
 @typed_op("DequantizeLinear")
@@ -86,6 +120,7 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = element_type(output_dtype or scale.dtype.code, "the output type", FLOATS)
+    x, zero_point = unflipped(x, zero_point)
     exact = FLOAT32 if x.dtype.is_float or x.dtype.bits < 32 else INT32 if zero_point is None else INT64
 
     def element(value: Expr, step: Expr, zero: Expr) -> Expr:

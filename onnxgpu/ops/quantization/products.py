@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, products, scalar, views
-from onnxgpu.ir.dtypes import FLOAT32, INT8, INT32, UINT8
+from onnxgpu.ir.dtypes import FLOAT32, INT32
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import same
-from onnxgpu.ir.tensor import Constant, Index, Tensor, Window
+from onnxgpu.ir.tensor import Constant, Index, Layout, Tensor, Window
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.normalization import per_channel
-from onnxgpu.ops.quantization.linear import quantized, spread
+from onnxgpu.ops.quantization.linear import quantized, spread, to_codes, unflipped
 from onnxgpu.ops.reductions import reduce_axes
 from onnxgpu.ops.signatures import require_broadcast, require_shape, typed_op
 from onnxgpu.ops.windows import window_for
@@ -32,19 +32,6 @@ def _shifting(zero_point: Tensor | None, arrange: Callable[[Tensor], Tensor]) ->
     if isinstance(source, Constant):
         return arranged if source.array.any() else None
     return None if zero_point[zero_point.variables] is scalar.const(0, zero_point.dtype) else arranged
-
-
-def _as_signed(operand: _Operand) -> _Operand:
-    x, zero_point = operand
-    if x.dtype is not UINT8:
-        return operand
-    shifted = (elementwise(lambda v: (v ^ 128).cast(INT8), y) for y in (x, zero_point or build.full((), 0, UINT8)))
-    return next(shifted), next(shifted)
-
-
-def _of_one_type(a: _Operand, b: _Operand) -> tuple[_Operand, _Operand]:
-    """Signed weights are the common mixed case. They stay as they are, and so keep their zero point of 0."""
-    return (a, b) if a[0].dtype is b[0].dtype else (_as_signed(a), _as_signed(b))
 
 
 def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -75,6 +62,7 @@ class MatrixProduct:
     def __init__(self, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> None:
         if a.rank == 0 or b.rank == 0:
             raise ModelError(f"shapes {list(a.shape)} and {list(b.shape)} do not fit a matrix product")
+        (a, a_zero), (b, b_zero) = unflipped(a, a_zero), unflipped(b, b_zero)
         self._added_axes = [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1]
         self.a = views.reshape(a, (1, *a.shape)) if a.rank == 1 else a
         self.b = views.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
@@ -86,7 +74,7 @@ class MatrixProduct:
     def _multiply(left: _Operand, right: _Operand) -> Tensor:
         if left[0].dtype.is_float or right[0].dtype.is_float:
             return products.matmul(views.cast(_centred(*left), FLOAT32), views.cast(_centred(*right), FLOAT32))
-        (a, a_zero), (b, b_zero) = _of_one_type(left, right)
+        (a, a_zero), (b, b_zero) = left, right
         total = products.matmul(a, b, INT32)
         if a_zero is not None:
             total = _corrected(total, a_zero, reduce_axes("add", _centred(b, b_zero), [b.rank - 2]))
@@ -104,7 +92,11 @@ class MatrixProduct:
 
 def requantized(total: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     factor = elementwise(lambda a, b, y: a * b / y.cast(FLOAT32), a_scale, b_scale, y_scale)
-    return elementwise(lambda t, f, zero: quantized(t.cast(FLOAT32) * f, zero), total, factor, y_zero)
+
+    def element(value: Expr, step: Expr, zero: Expr) -> Expr:
+        return quantized(value.cast(FLOAT32) * step, zero)
+
+    return to_codes(lambda zero: elementwise(element, total, factor, zero), y_zero)
 
 
 @typed_op("MatMulInteger")
@@ -140,17 +132,41 @@ def _per_filter(parameter: Tensor, result: Tensor) -> Tensor:
     return parameter if parameter.rank == 0 else per_channel(views.reshape(parameter, result.shape[1:2]), result)
 
 
+class _Border:
+    """Sorts a convolution's outputs along one axis into kinds. All whose windows have no padding are of one kind."""
+
+    def __init__(self, window: Window, axis: int, x: Tensor, result: Tensor) -> None:
+        size, before, stride = x.shape[2 + axis], window.pads_before[axis], window.strides[axis]
+        self._first_inner = self._merged = 0
+        if isinstance(size, int) and isinstance(before, int) and before >= 0:
+            self._first_inner = -(-before // stride)
+            last_inner = min((size + before - window.span(axis)) // stride, result.shape[2 + axis] - 1)
+            self._merged = max(0, int(last_inner) - self._first_inner)
+        self.kinds = result.shape[2 + axis] - self._merged
+
+    def kind(self, position: Expr) -> Expr:
+        return scalar.maximum(scalar.minimum(position, self._first_inner), position - self._merged)
+
+    def position(self, kind: Expr) -> Expr:
+        return scalar.where(kind <= self._first_inner, kind, kind + self._merged)
+
+
 def _weights_inside(weights: Tensor, x: Tensor, window: Window, result: Tensor) -> Tensor:
     """At each output position, the sum of the weights that do not fall on padding."""
     if all(same(pad, 0) for pad in (*window.pads_before, *window.pads_after)):
         return _per_filter(reduce_axes("add", weights, range(1, weights.rank)), result)
-    by_tap = reduce_axes("add", weights, [1])
+    by_tap, borders = reduce_axes("add", weights, [1]), [_Border(window, axis, x, result) for axis in range(x.rank - 2)]
 
     def term(at: Index, tap: Index) -> Expr:
-        inside = scalar.all_of(map(scalar.within, window.source(at[1:], tap), x.shape[2:]))
-        return by_tap.load((at[0], 0, *tap), inside)
+        source = window.source([border.position(kind) for border, kind in zip(borders, at[:-1], strict=True)], tap)
+        return by_tap.load((at[-1], 0, *tap), scalar.all_of(map(scalar.within, source, x.shape[2:])))
 
-    return build.reduce("add", result.shape[1:], window.kernel, term)
+    def looked_up(channel: Expr, *pixel: Expr) -> Expr:
+        return table[(*map(_Border.kind, borders, pixel), channel)]
+
+    sums = build.reduce("add", (*(border.kinds for border in borders), result.shape[1]), window.kernel, term)
+    table = build.stored(sums, Layout())
+    return build.generate(result.shape, lambda _, *at: looked_up(*at))
 
 
 def _window_sums(x: Tensor, weights: Tensor, window: Window, groups: int, result: Tensor) -> Tensor:
@@ -167,9 +183,9 @@ def _window_sums(x: Tensor, weights: Tensor, window: Window, groups: int, result
 def integer_conv(
     x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, window: Window, group: int
 ) -> Tensor:
+    x, x_zero = unflipped(x, x_zero)
     x_zero = _shifting(x_zero, lambda zero: single(zero, "the input's zero point"))
     w_zero = _shifting(w_zero, lambda zero: spread(zero, "the weights' zero point", weights, 0))
-    (x, x_zero), (weights, w_zero) = _of_one_type((x, x_zero), (weights, w_zero))
     total = products.conv(x, weights, window, group, INT32)
     if x_zero is not None:
         total = _corrected(total, x_zero, _weights_inside(_centred(weights, w_zero), x, window, total))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from onnxgpu.codegen import backends
 from onnxgpu.ir import products, scalar, views
 from onnxgpu.ir.build import generate
-from onnxgpu.ir.dtypes import FLOAT8E4M3FN, FLOAT8E5M2, FLOAT32, INT8, INT32, UINT8, DType
+from onnxgpu.ir.dtypes import FLOAT32, INT32, DType
 from onnxgpu.ir.expr import TRUE, Expr
 from onnxgpu.ir.quantized_weights import looked_through
+from onnxgpu.ir.quantizers import as_dequantizer
 from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Constant, Conv, Map, MatMul, Tensor
 from onnxgpu.ir.traverse import substitute
@@ -20,7 +21,6 @@ from onnxgpu.planner.segment_graph import SegmentGraph
 
 MOST_DEPTH = int(INT32.highest) // 255**2  # the longest sum of centred bytes' products that is sure to fit
 FEWEST_FLOAT8_CHANNELS = 32  # which one instruction takes
-_CODE_TYPES = (INT8, UINT8, FLOAT8E4M3FN, FLOAT8E5M2)
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,11 @@ class _Dequantized:
     absorbed: list[Tensor]
 
 
-def _byte_under(x: Expr, dtype: DType | None = None) -> Expr | None:
-    """The byte that a float32 was converted from. A constant counts as one of `dtype` if that type can hold it."""
-    if x.op == "cast" and x.args[0].dtype in ((dtype,) if dtype else _CODE_TYPES):
+def _byte_under(x: Expr, dtype: DType) -> Expr | None:
+    """The byte that a float32 was converted from. A constant counts as one if the type can hold it."""
+    if x.op == "cast" and x.args[0].dtype is dtype:
         return x.args[0]
-    if dtype and x.is_const and (byte := x.cast(dtype)).attr == x.attr:
-        return byte
-    return None
+    return byte if x.is_const and (byte := x.cast(dtype)).attr == x.attr else None
 
 
 def _is_zero(x: Expr) -> bool:
@@ -57,11 +55,9 @@ def _match(graph: SegmentGraph, operand: Tensor, channel_axis: int | None) -> _D
             return None
         absorbed.append(value.attr)
         value = substitute(source.value, value.attr.variables, value.args[1:])
-    value = value.widen()
-    centred, scale = value.args if value.op == "mul" else (value, scalar.const(1, FLOAT32))
-    code, zero = centred.args if centred.op == "sub" else (centred, scalar.const(0, FLOAT32))
-    if centred.dtype is not FLOAT32 or (codes := _byte_under(code)) is None:
+    if (found := as_dequantizer(value)) is None:
         return None
+    codes, zero, scale = found.code, found.zero, found.scale
     if codes.dtype.is_float:
         zero_point = scalar.const(0, codes.dtype) if _is_zero(zero) else None
     else:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from onnxgpu.codegen.attention import Attention, DecodeAttention
 from onnxgpu.codegen.product import Product
 from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.quantizers import as_dequantizer, as_quantizer
 from onnxgpu.ir.sizes import Assumptions, current, same, volume
 from onnxgpu.ir.tensor import (
     Computed,
@@ -77,6 +78,18 @@ def _own_expressions(primitive: Primitive) -> tuple[Expr, ...]:
     return (*(x.plain_load(x.variables) for x in _operands(primitive)), *others)
 
 
+def _dequantises(definition: Map) -> bool:
+    """Returns whether a map only widens bytes, which any number of readers do for less than reading its result."""
+    found = as_dequantizer(definition.value)
+    return found is not None and found.code.op == "load" and not (found.scale.variables or found.zero.variables)
+
+
+def _scales_a_constant(definition: Map) -> bool:
+    """Returns whether a map is a constant times one computed number, as a dynamic quantiser's scales are."""
+    factors = definition.value.args if definition.value.op == "mul" else ()
+    return bool(factors) and all(x.op == "load" and (x.attr.is_constant or not x.variables) for x in factors)
+
+
 class _Inliner:
     def __init__(self, graph: SegmentGraph, assumptions: Assumptions) -> None:
         self.graph, self.assumptions = graph, assumptions
@@ -139,8 +152,10 @@ class _Inliner:
             return True
         if tensor.is_constant and not all(stage.result.is_constant for stage, _ in uses):
             return not definition.loads and current(tensor.size) > MOST_FOLDED_ELEMENTS
+        if _dequantises(definition) or _scales_a_constant(definition):
+            return all(stage.load_count + len(definition.loads) <= MOST_LOADS for stage, _ in uses)
         (stage, *others), places = dict.fromkeys(stage for stage, _ in uses), len(uses)
-        if others or places > MOST_PLACES:
+        if others or places > MOST_PLACES or self._quantises_a_result(definition):
             return False
         is_nested = any(use.masks >= MOST_NESTED_MASKS for use in uses.values())
         if is_nested and any(load.args[0] is not TRUE for load in definition.loads):
@@ -169,6 +184,11 @@ class _Inliner:
                 return True
             front = [x for x in front if isinstance(self.graph.definition(x), Map)]
         return False
+
+    def _quantises_a_result(self, definition: Map) -> bool:
+        """Returns whether a map should join its producer's kernel, so that the bytes are what is stored."""
+        is_computed = any(not x.is_constant and not self.graph.is_given(x) for x in definition.inputs)
+        return is_computed and as_quantizer(definition.value) is not None
 
     def _replaces_its_base(self, view: Tensor, definition: Map) -> bool:
         """Returns whether a view is a computed tensor's only use, and so is stored instead of that tensor."""
