@@ -1,4 +1,4 @@
-"""Rewrites quantisers into the few instructions that give the same codes. They are most of an 8-bit product's epilogue."""
+"""Rewrites quantisers into the few instructions that give the same codes. They are most of a byte product's work."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def _reciprocal_parts(scale: float, dtype: DType) -> tuple[float, float] | None:
     values = np.arange(128, dtype=np.uint8).view(dtype.numpy).astype(float) if dtype.is_float else np.arange(257.0)
     values = values[np.isfinite(values)]
     changes = ((values[:-1] + values[1:]) / 2).astype(np.float32)
-    beside = np.nextafter(changes, np.float32([[0], [np.inf]]))
+    beside = np.nextafter(changes, np.array([[0], [np.inf]], np.float32))
     critical = (changes.astype(float) + beside) / 2 * scale  # exact: 25 bits by 24
     is_safe = np.all(abs(critical.astype(np.float32) / critical - 1) > _TWO_PART_ERROR)
     return (float(large), float(small)) if is_safe or not small else None

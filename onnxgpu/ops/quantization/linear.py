@@ -48,7 +48,7 @@ def quantized(scaled: Expr, zero_point: Expr, saturate: bool = True) -> Expr:
 
 
 class _Flipped(Map):
-    """Bytes whose zero point is -128 or 128. `codes` stand for the same reals in the other type, with a zero point of 0.
+    """Bytes whose zero point is -128 or 128. `codes` are the same reals in the other type, with a zero point of 0.
 
     Readers take those instead, so that a convolution's padding is zero and its sums need no correction.
     """

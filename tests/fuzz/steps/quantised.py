@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from tests.fuzz.builder import require
@@ -9,6 +10,7 @@ from tests.fuzz.steps.common import code, step, window_for
 from tests.fuzz.steps.products import columns_for, epilogue
 
 BYTES = (np.int8, np.uint8)
+FLOAT8 = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
 
 
 def _bytes(b, shape, dtype, **options):
@@ -17,6 +19,8 @@ def _bytes(b, shape, dtype, **options):
 
 def _zero_point(b, shape, dtype):
     middle = 128 * (dtype == np.uint8)
+    if not shape and b.chance(0.25):  # as after a ReLU
+        return b.constant(middle - 128, dtype)
     spread = b.random.choice([0, 20])
     return b.fresh(shape, dtype, between=(middle - spread, middle + spread), is_weight=True)
 
@@ -38,11 +42,23 @@ def _weights(b, shape, axis):
     return _bytes(b, shape, dtype, is_weight=True), b.constant(scales, np.float32), _zero_point(b, channels, dtype)
 
 
+def _requantise(b, y):
+    """What a static quantiser puts after a product, often once more after an activation."""
+    target = b.constant(1 / 16, np.float32), _zero_point(b, [], b.random.choice(BYTES))
+    for activation in b.random.choice([[], [], ["Relu"], ["Abs"]]):
+        y = b.add("DequantizeLinear", b.add("QuantizeLinear", y, *target, is_pooled=False), *target, is_pooled=False)
+        y = b.add(activation, y, is_pooled=False)
+    b.exact.add(b.add("DequantizeLinear", b.add("QuantizeLinear", y, *target, is_pooled=False), *target))
+
+
 def _multiply(b, op_type, x, weights, axis, **attributes):
     match b.random.choice(["dequantised", "dequantised", "integer", "requantised"]):
         case "dequantised":
             left = b.add("DequantizeLinear", *x, is_pooled=b.chance(0.2))
-            b.add(op_type, left, b.add("DequantizeLinear", *weights, axis=axis, is_pooled=False), **attributes)
+            right, is_requantised = b.add("DequantizeLinear", *weights, axis=axis, is_pooled=False), b.chance(0.5)
+            y = b.add(op_type, left, right, is_pooled=not is_requantised, **attributes)
+            if is_requantised:
+                _requantise(b, y)
         case "integer":
             total = b.add(f"{op_type}Integer", x[0], weights[0], x[2], weights[2], is_pooled=False, **attributes)
             b.add("Mul", b.add("Cast", total, to=code(np.float32), is_pooled=False), b.constant(2**-14, np.float32))
@@ -70,6 +86,20 @@ def convolution(b):
     columns = 1 if groups > 2 else columns_for(b, x[0], math.prod(window["kernel_shape"]))
     weights = _weights(b, [groups * columns, channels // groups, *window["kernel_shape"]], 0)
     _multiply(b, "Conv", x, weights, 0, group=groups, **window)
+
+
+@step("quantised")
+def float8_product(b):
+    """Both operands are quantised in the graph, as ModelOpt writes it, and K takes several runs of wgmma's sums."""
+    depth = b.random.choice([40, 136, 330])
+    x = b.fresh([b.random.choice([9, 70, 130]), depth], np.float32, is_weight=False)
+    operands = []
+    for value in x, b.fresh([depth, columns_for(b, x)], np.float32, scale=depth**-0.5, is_weight=True):
+        target = b.constant(1 / 64, np.float32), b.constant(0, b.random.choice(FLOAT8))
+        codes = b.add("QuantizeLinear", value, *target, is_pooled=False)
+        operands.append(b.add("DequantizeLinear", codes, *target, is_pooled=False))
+    b.add("MatMul", *operands)
+    epilogue(b)
 
 
 def _linear_layers(b, x):
