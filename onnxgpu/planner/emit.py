@@ -45,13 +45,11 @@ class _GroupEmitter:
     def __init__(self, ir: SegmentIR, group: Group) -> None:
         self.ir, self.group, self.context, self.storages = ir, group, ir.context, ir.storages
         self.launches: list[Launch] = []
-        self.stores = {
-            x: Store(storage, storage.offset(member.position), self.context.resolve(member.value))
-            for x, member in group.members.items()
-            if (storage := self.storages.get(x))
-        }
+        self.stores = {} if group in ir.direct else ir.stores(group)
 
     def emit(self) -> list[Launch]:
+        if self.group in self.ir.direct:
+            return self.ir.direct[self.group].emit()
         if (stage := self.group.anchor) is None:
             return self._maps_and_reductions()
         primitive, values = stage.primitive, list(map(self.context.resolve, stage.expressions))

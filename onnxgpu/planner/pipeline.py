@@ -22,6 +22,7 @@ from onnxgpu.planner.passes.tiers import choose_tiers
 from onnxgpu.planner.passes.weight_order import regroup_weights
 from onnxgpu.planner.schedule.aliasing import share_buffers
 from onnxgpu.planner.schedule.cache_writes import fuse_cache_writes
+from onnxgpu.planner.schedule.direct import use_direct_convolutions
 from onnxgpu.planner.schedule.layout import lay_out
 from onnxgpu.planner.segment_ir import SegmentIR
 from onnxgpu.planner.verifier import Verifier
@@ -47,6 +48,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "aliasing": share_buffers,
     "cache_writes": fuse_cache_writes,
     "layout": lambda ir: lay_out(ir.groups, ir.aliases, ir.destinations, ir.in_memory, ir.context, ir.constant_key),
+    "direct": use_direct_convolutions,
 }
 
 # Is called after lowering and after each pass, with the step's name.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnxgpu.codegen.group import CodegenContext, Storage
+from onnxgpu.codegen.direct.kernel import DirectConv
+from onnxgpu.codegen.group import CodegenContext, Storage, Store
 from onnxgpu.ir.sizes import Assumptions
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.plan.options import Options
@@ -33,6 +34,7 @@ class SegmentIR:
         self.groups: list[Group] = []
         self.aliases: dict[Tensor, Alias] = {}
         self.storages: dict[Tensor, Storage] = {}
+        self.direct: dict[Group, DirectConv] = {}  # the generators of the convolutions that are no implicit GEMMs
         self.context = CodegenContext(options, assumptions, self.storages)
         self.remarks: list[str] = []  # optimisations that did not apply, and why
 
@@ -41,3 +43,11 @@ class SegmentIR:
 
     def fuse(self) -> None:
         self.groups = fuse(self.stages, self.destinations, self.options.allows("fusion"))
+
+    def stores(self, group: Group) -> dict[Tensor, Store]:
+        """Returns what a group writes, once it is laid out."""
+        return {
+            x: Store(storage, storage.offset(member.position), self.context.resolve(member.value))
+            for x, member in group.members.items()
+            if (storage := self.storages.get(x))
+        }

@@ -47,7 +47,9 @@ from click.testing import CliRunner
 from onnxgpu import doctor
 from onnxgpu.cli.inspect import inspect
 from onnxgpu.codegen import backends
-from tests.support import mock_driver
+from tests.support import mock_driver, tiles
+
+tiles.implicit_gemms().start()
 
 def plan(model, *flags):
     result = CliRunner().invoke(inspect, [model, "--plan", "--json", *flags], catch_exceptions=False)
@@ -73,7 +75,8 @@ def test_a_new_folder_is_a_new_tier(tmp_path):
         shutil.copytree(folder, tmp_path / folder.name)
     (tmp_path / "tests/support").mkdir(parents=True)
     (tmp_path / "tests/__init__.py").touch()
-    shutil.copy(release.HOME / "tests/support/mock_driver.py", tmp_path / "tests/support")
+    for name in "mock_driver.py", "tiles.py":
+        shutil.copy(release.HOME / "tests/support" / name, tmp_path / "tests/support")
     for path, text in ("onnxgpu/codegen/backends/toy/__init__.py", TOY), ("kernels/toy/toy.cuh", "// a toy\n"):
         (tmp_path / path).parent.mkdir()
         (tmp_path / path).write_text(text)

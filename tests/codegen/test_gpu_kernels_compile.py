@@ -15,7 +15,7 @@ from tests.codegen.test_products import convolution, linear
 from tests.planner.test_attention import heads, masked_attention
 from tests.support.graphs import model_of, node, random
 from tests.support.plans import plan_for
-from tests.support.tiles import ATTENTION_TILES, WGMMA_TILES
+from tests.support.tiles import ATTENTION_TILES, WGMMA_TILES, implicit_gemms
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
@@ -62,6 +62,7 @@ def test_every_wgmma_tile(use_tile, tile):
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "most_kib"), [("sm_75", 64), ("sm_86", 99)])
 @pytest.mark.parametrize("is_convolution", [False, True])
+@implicit_gemms()
 def test_every_mma_tile_that_is_offered_fits_a_consumer_card(monkeypatch, arch, most_kib, is_convolution):
     monkeypatch.setattr(MmaGemm, "tuned_tiles", None)
     layer = (
@@ -92,6 +93,7 @@ def test_every_attention_tile(use_tile, tile):
     ],
     ids=["tf32", "bfloat16_stem", "unaligned_rows", "tf32_gelu"],
 )
+@implicit_gemms()
 def test_the_tiles_that_large_layers_get(build):
     for kernel in kernels_of(plan_for(*build(), "sm_90a"), "wgmma"):
         compile_cleanly(kernel), compile_cleanly(probed(kernel))
@@ -114,6 +116,7 @@ def test_the_kernels_for_packed_weights(build, arch):
         compile_cleanly(launch.kernel, arch)
 
 
+@implicit_gemms()
 def test_tensor_maps_with_free_sizes():
     model, feeds = convolution((2, 32, 9, 9), 32, (3, 3), np.float16, free={"x": ["n", 32, "h", "w"]})
     segment = plan_for(model, feeds, "sm_90a", dynamic=[size_name("x", axis) for axis in (0, 2, 3)])

@@ -11,7 +11,7 @@ from onnxgpu.planner.planner import size_name
 from onnxgpu.validation.reference import evaluate
 from tests.support.graphs import assert_same, check, check_session, model_of, node, random, relative_error
 from tests.support.plans import plan_for
-from tests.support.tiles import MMA_TILES, WGMMA_TILES
+from tests.support.tiles import MMA_TILES, WGMMA_TILES, implicit_gemms
 
 MODES = {"float16": (np.float16, "tf32", 4e-3), "tf32": (np.float32, "tf32", 4e-3), "fp32": (np.float32, "fp32", 3e-5)}
 MODES["bfloat16"] = (ml_dtypes.bfloat16, "tf32", 3e-2)
@@ -23,6 +23,12 @@ every_mode = pytest.mark.parametrize(
     indirect=["tier"],
 )
 every_tier = pytest.mark.parametrize("tier", [None, "mma"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _without_direct_convolutions():
+    with implicit_gemms():
+        yield
 
 
 @pytest.fixture

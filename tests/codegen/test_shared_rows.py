@@ -8,6 +8,7 @@ from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.planner.planner import size_name
 from tests.support.graphs import assert_same, check_session, model_of, node, random
 from tests.support.plans import plan_for
+from tests.support.tiles import implicit_gemms
 
 
 def group_norm(shape, groups, dtype=np.float32, spelling="exported", is_channels_last=True, is_free=False):
@@ -125,6 +126,7 @@ def test_other_long_reductions(device, name):
 
 @pytest.mark.parametrize("is_free", [False, True])
 @pytest.mark.parametrize(("channels", "groups"), [(320, 32), (128, 1), (64, 64)])
+@implicit_gemms()
 def test_between_convolutions_a_norm_fills_the_gpu_with_wide_accesses(channels, groups, is_free):
     model, _ = group_norm((2, channels, 128, 128), groups, np.float16, is_channels_last=False)
     weights = model_of([], {}, {"w": np.ones((channels, channels, 1, 1), np.float16)}, outputs="").graph.initializer

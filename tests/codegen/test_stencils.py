@@ -14,6 +14,7 @@ from tests.codegen.test_gpu_kernels_compile import compile_cleanly
 from tests.codegen.test_products import convolution
 from tests.support.graphs import check, check_session, model_of, node, random
 from tests.support.plans import plan_for
+from tests.support.tiles import implicit_gemms
 
 TOLERANCES = {np.float16: 4e-3, np.float32: 3e-5, ml_dtypes.bfloat16: 3e-2}
 
@@ -157,6 +158,7 @@ def test_the_chosen_tile_fits_in_registers(shape, kernel, groups, dtype):
     compile_cleanly(launch.kernel)
 
 
+@implicit_gemms()
 def test_the_copy_for_a_stem_walks_along_the_image_rows():
     copy = plan_for(*convolution((1, 3, 48, 64), 16, (7, 7), np.float16, strides=[2, 2]), "sm_90a").launches[0]
     assert re.search(r"const Index (t\d+) = item \* 8;\n *store<8>\(p.buffer1 \+ \1,", copy.kernel.source)

@@ -1,6 +1,7 @@
 """Runs a sample's optimised and plain plans in one setting, and holds them to the oracle."""
 
 import contextlib
+import random
 import traceback
 from dataclasses import dataclass
 from unittest import mock
@@ -20,7 +21,7 @@ from onnxgpu.plan.options import OPTIMISATIONS, Options, target_named
 from onnxgpu.planner.lowering import formulas, liveness
 from onnxgpu.planner.lowering.feed import Feed
 from tests.support.disassembly import listing_of, parse
-from tests.support.tiles import eager_splits, shuffled_tiles
+from tests.support.tiles import direct_convolutions, eager_splits, shuffled_tiles
 
 PLANS = {"plain": {"disable": OPTIMISATIONS, "cuda_graph": False}, "optimised": {}}
 TIERS_BY_TURNS = {
@@ -69,6 +70,8 @@ class Setting:
                 mock.patch.object(decode, "MOST_UNSPLIT_BYTES", 0),
                 eager_splits(),
             ]
+        if self.tile_seed is not None and self.tile_seed % 4 == 1:
+            patches += [direct_convolutions(random.Random(self.tile_seed).choice)]
         with contextlib.ExitStack() as stack:
             for patch in patches:
                 stack.enter_context(patch)

@@ -7,6 +7,7 @@ from onnxgpu.inspection import inspect
 from tests.ops.lone_node import Fixed
 from tests.ops.single_node import Single, either, seeds
 from tests.support.graphs import assert_same, model_of, node, random
+from tests.support.tiles import implicit_gemms
 from tests.validation.reference.support import Draw, f32
 
 
@@ -63,6 +64,7 @@ def test_conv_transpose_spreads_infinity_only_where_it_has_taps(device):
 
 
 @pytest.mark.parametrize(("kernel", "pad", "launches"), [(2, 0, ["wgmma"]), (4, 1, ["wgmma", "map"])])
+@implicit_gemms()
 def test_conv_transpose_takes_tensor_cores_and_multiplies_no_zeros(kernel, pad, launches):
     feeds = {"x": random(1, 64, 30, 30, dtype=np.float16)}
     weights = {"w": random(64, 32, kernel, kernel, dtype=np.float16), "b": random(32, dtype=np.float16)}

@@ -9,6 +9,7 @@ import onnxgpu
 from onnxgpu.plan import arena
 from tests.support.graphs import assert_same, check, model_of, node, random
 from tests.support.plans import plan_for
+from tests.support.tiles import implicit_gemms
 
 NORMS = {
     "spelled_out": [
@@ -90,6 +91,7 @@ def test_batch_norm_residual_and_activation_cost_no_launch_and_layers_share_a_bi
     assert len({launch.kernel for launch in plan_for(model, feeds, "host").launches}) <= 3
 
 
+@implicit_gemms()
 def test_activations_between_convolutions_stand_channels_last():
     model, feeds = residual_network(3)
     segment = plan_for(model, feeds, "sm_90a")

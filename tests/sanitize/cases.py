@@ -1,6 +1,5 @@
 """Small models that between them launch every kernel family and its variants, in groups of one process each."""
 
-import contextlib
 import dataclasses
 import itertools
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ import numpy as np
 from onnxgpu.codegen.backends.portable.attention import PortableAttention
 from onnxgpu.codegen.backends.portable.gemm import Tile as PortableTile
 from tests.codegen.test_byte_products import float8_product, requantised
+from tests.codegen.test_direct_convolutions import CHAINS, such_that
 from tests.codegen.test_packed_weights import gated_mlp, n_bits, plain
 from tests.codegen.test_products import convolution, linear
 from tests.codegen.test_shared_rows import group_norm
@@ -30,6 +30,7 @@ from tests.support.tiles import (
     TmaAttentionTile,
     WgmmaAttentionTile,
     WgmmaTile,
+    implicit_gemms,
     with_tile,
 )
 
@@ -49,7 +50,7 @@ class Case:
 
     def with_its_tile(self):
         if self.tile is None:
-            return contextlib.nullcontext()
+            return implicit_gemms()
         return with_tile(self.tile, PortableAttention if isinstance(self.tile, PortableTile) else None)
 
 
@@ -256,6 +257,20 @@ def _stencils():
     ]
 
 
+def _direct(tier, kinds, name, condition=bool):
+    return Case(kinds, *CHAINS[name][0]().model(), {"tier": tier}, such_that(condition))
+
+
+def _direct_convolutions():
+    """Between them, the ring wraps, and is reused for the warps' sums and for what a window reads."""
+    return [
+        _direct("mma", "direct", "3x3", lambda x: (x.chunks, x.stages) == (2, 2)),
+        _direct("mma", "direct (warps along K), direct (totals)", "global_pool", lambda x: x.warps.along_k > 1),
+        _direct("mma", "direct (window), direct (totals)", "squeeze"),
+        _direct("turing", "direct (turing), direct (computed input)", "stem_and_pool"),
+    ]
+
+
 def _algebra():
     state = random(1, 1, 8, 20)
     linear_attention = (random(1, 5, 16), random(1, 5, 8) / 3, random(1, 5, 20), state, -abs(random(1, 5, 8)))
@@ -369,6 +384,8 @@ GROUPS = {
     "scans": _scans_and_scatters,
     "shared-rows": _shared_rows,
     "stencils": _stencils,
+    "direct": _direct_convolutions,
+    "wgmma-direct": lambda: [_direct("wgmma", "direct (warpgroups)", "3x3", lambda x: x.warps.are_grouped)],
     "algebra": _algebra,
     "recurrent": _recurrent,
     "recurrent-mma": _recurrent_on_tensor_cores,

@@ -91,7 +91,7 @@ def test_portable_attention_reads_only_what_is_written(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["turing", "splits", "attention-masked", "shared-rows", "classical"])
+@pytest.mark.parametrize("group", ["turing", "splits", "attention-masked", "shared-rows", "classical", "direct"])
 def test_these_kernels_read_only_what_is_written(device, tensor_cores, group):
     with poisoned():
         for case in GROUPS[group]():

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+from collections.abc import Callable
 from unittest import mock
 
 from onnxgpu.codegen import backends
@@ -13,7 +14,9 @@ from onnxgpu.codegen.backends.portable import gemm as portable_gemm
 from onnxgpu.codegen.backends.wgmma import attention as wgmma_attention
 from onnxgpu.codegen.backends.wgmma import encoded_gemm, tma_attention
 from onnxgpu.codegen.backends.wgmma import gemm as wgmma_gemm
+from onnxgpu.codegen.direct.kernel import DirectConv
 from onnxgpu.ops.recurrent import mma_tiles as recurrent_tiles
+from onnxgpu.planner.schedule import direct
 
 WgmmaTile, MmaAttentionTile, WgmmaAttentionTile = wgmma_gemm.Tile, mma_attention.Tile, wgmma_attention.Tile
 WGMMA_TILES, MMA_TILES, ATTENTION_TILES = (
@@ -35,11 +38,39 @@ _GENERATORS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class DirectTile:
+    """Stands for the tile that `choose` picks of a direct convolution's own, since those depend on its sizes."""
+
+    choose: Callable = lambda tiles: tiles[0]
+
+
+def implicit_gemms():
+    """Gives no convolution to the direct kernel."""
+    return mock.patch.object(direct, "MOST_SHARE", 0)
+
+
+@contextlib.contextmanager
+def direct_convolutions(choose):
+    """Gives the direct kernel all that it can take, which it cannot once K is split."""
+    tiles = DirectConv.tiles
+    with (
+        mock.patch.object(direct, "MOST_SHARE", 1000),
+        mock.patch.object(backends, "splits", return_value=1),
+        mock.patch.object(DirectConv, "tiles", lambda generator: [choose(tiles(generator))]),
+    ):
+        yield
+
+
 @contextlib.contextmanager
 def with_tile(tile, generator=None):
     """Every kernel of the tile's kind takes it, whether or not it suits."""
+    if isinstance(tile, DirectTile):
+        with direct_convolutions(tile.choose):
+            yield
+        return
     own, *earlier = [generator] if generator else _GENERATORS[type(tile)]
-    with contextlib.ExitStack() as stack:
+    with implicit_gemms(), contextlib.ExitStack() as stack:
         for each in own, *earlier:
             stack.enter_context(mock.patch.object(each, "tiles", return_value=[tile] * (each is own)))
         yield

@@ -109,6 +109,14 @@ def splits(context: CodegenContext, problem: Problem) -> int:
     return _generator_of(named(problem.product.tier), problem.product).splits(context, problem)
 
 
+def cycles(
+    context: CodegenContext, problem: Problem, operands: Sequence[Expr], stores: Sequence[Store]
+) -> float | None:
+    """Returns an estimate of a product's time on its own back end, if that has one."""
+    generator = _generator_of(named(problem.product.tier), problem.product)(context, problem, operands, stores)
+    return next(map(generator.cycles, generator.tiles()), None)
+
+
 def emit(context: CodegenContext, problem: Problem, operands: Sequence[Expr], stores: Sequence[Store]) -> Launch:
     """Returns the launch of a product or of attention. With tuning, its variants have the next best tiles."""
     product = problem.product

@@ -62,6 +62,17 @@ class WarpInstructions:
         return (max(room, target.shared_memory) + reserved) // (nbytes + reserved) if nbytes <= room else 0
 
 
+class WarpgroupInstructions(ABC):
+    """A product in which four warps multiply their registers by shared memory, for kernels that are no back end's."""
+
+    struct: ClassVar[str]  # the C++ struct template that takes the place of WarpMultiplier
+    header: ClassVar[str]
+
+    @abstractmethod
+    def write(self, tile: Block, element: DType, columns: int) -> None:
+        """Writes the instruction into the struct `Tile`."""
+
+
 class Generator(ABC, Generic[Tile]):
     """The kernels that one back end has for one problem: one for each tile."""
 
@@ -95,6 +106,10 @@ class Generator(ABC, Generic[Tile]):
     @abstractmethod
     def launch(self, tile: Tile) -> Launch:
         """Returns the kernel's source, grid and arguments for one tile."""
+
+    def cycles(self, tile: Tile) -> float | None:
+        """Returns an estimate of what the launch adds to a graph's time, if the generator has one."""
+        return None
 
     def _summary(self, tile: Tile) -> tuple[str, str, Expr]:
         """Returns the launch's family, its description for people, and its FLOPs."""
@@ -236,6 +251,7 @@ class Backend(ABC):
     is_emulated_on_host: ClassVar[bool] = False  # whether its headers have a slow form for tests
     emulated_target: ClassVar[Target | None] = None  # what the host then plans for, if its own target will not do
     instructions: ClassVar[WarpInstructions | None] = None  # for the kernels on mma.sync that are no back end's
+    warpgroup_instructions: ClassVar[WarpgroupInstructions | None] = None  # for direct convolutions of 16-bit types
     gemm: ClassVar[type[Generator[Any]]]
     attention: ClassVar[type[Generator[Any]]]
     decode: ClassVar[type[DecodeGenerator[Any]] | None] = None  # without one, the next back end's serves

@@ -104,6 +104,22 @@ def _gate(name: str, rows: int, **settings: Any) -> Case:
     return _case(name, nodes, _floats("x", rows, 256, dtype=HALF), weights, _ELEVEN_BITS, **settings)
 
 
+def _direct_convolutions() -> Case:
+    """Returns a stem with its pool, a layer of few channels, and a depthwise one with a global pool."""
+    nodes = [
+        _node("Conv", "x stem", "a", pads=[3] * 4, strides=[2, 2]),
+        _node("MaxPool", "a", "b", kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2]),
+        _node("Conv", "b narrow", "c", pads=[1] * 4),
+        _node("Conv", "c wide", "d"),
+        _node("Conv", "d each", pads=[1] * 4, group=72),
+        _node("GlobalAveragePool", "y", "means"),
+    ]
+    shapes = {"stem": (40, 3, 7, 7), "narrow": (24, 40, 3, 3), "wide": (72, 24, 1, 1), "each": (72, 1, 3, 3)}
+    weights = {x: _floats(x, *shape, dtype=HALF, scale=np.prod(shape[1:]) ** -0.5)[x] for x, shape in shapes.items()}
+    images = _floats("x", 2, 3, 83, 75, dtype=HALF)
+    return _case("direct convolution", nodes, images, weights, _ELEVEN_BITS, is_for_each_tier=True)
+
+
 def _products() -> Iterator[Case]:
     yield _linear("GEMM, float16", 300, HALF, _ELEVEN_BITS, is_for_each_tier=True)
     yield _linear("GEMM, bfloat16, free rows", 77, BRAIN, _EIGHT_BITS, dynamic=("x",))
@@ -130,6 +146,7 @@ def _products() -> Iterator[Case]:
     nodes.append(_node("Transpose", "c", perm=[0, 2, 3, 1]))
     images, weights = _floats("x", 2, 9, 13, 24, dtype=HALF), _floats("w", 24, 1, 7, 7, dtype=HALF, scale=0.1)
     yield _case("depthwise convolution", nodes, images, weights, _ELEVEN_BITS)
+    yield _direct_convolutions()
 
 
 def _attentions() -> Iterator[Case]:

@@ -21,7 +21,7 @@ def epilogue(b):
         b.attempt(b.random.choice([*arithmetic, *moves, views.transpose, views.split, views.concat]))
 
 
-@step("product", 4)
+@step("product", 3)
 def convolution(b):
     x = b.pick("f", range(3, 6))
     channels, window = b.shape(x)[1], window_for(b, x)
@@ -31,6 +31,25 @@ def convolution(b):
     shape = [groups * columns, channels // groups, *window["kernel_shape"]]
     weights = b.fresh(shape, scale=math.prod(shape[1:]) ** -0.5, is_weight=b.chance(0.85))
     b.add("Conv", x, weights, *([b.fresh(shape[:1])] if b.chance(0.6) else []), group=groups, **window)
+    epilogue(b)
+
+
+@step("product")
+def convolution_and_reductions(b):
+    """What a direct convolution may take into its kernel: a window over each channel, and then a global pool."""
+    x = b.pick("f", range(3, 5))
+    channels, window = b.shape(x)[1], window_for(b, x)
+    require(isinstance(channels, int))
+    shape = [columns := columns_for(b, x, math.prod(window["kernel_shape"])), channels, *window["kernel_shape"]]
+    x = b.add("Conv", x, b.fresh(shape, scale=math.prod(shape[1:]) ** -0.5, is_weight=True), **window)
+    x = b.add("Relu", x) if b.chance(0.5) else x
+    window, kind = window_for(b, x), b.random.choice(["Conv", "Conv", "MaxPool", "AveragePool", None])
+    if kind == "Conv":
+        x = b.add(kind, x, b.fresh([columns, 1, *window["kernel_shape"]], is_weight=True), group=columns, **window)
+    elif kind:
+        x = b.add(kind, x, **window | {"dilations": [1] * len(window["strides"])})
+    if b.chance(0.5):
+        b.add(b.random.choice(["GlobalAveragePool", "GlobalMaxPool"]), x)
     epilogue(b)
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.attention import Score
 from onnxgpu.codegen.backends import interface
-from onnxgpu.codegen.backends.mma.chunks import CHUNK_BYTES, WORD_BYTES, is_in_chunks, write_chunk
+from onnxgpu.codegen.backends.chunks import CHUNK_BYTES, WORD_BYTES, is_in_chunks, write_chunk
 from onnxgpu.codegen.backends.mma.instructions import WarpGenerator
 from onnxgpu.codegen.epilogue import Epilogue
 from onnxgpu.codegen.group import CodegenContext, Store

@@ -6,9 +6,9 @@ import functools
 from dataclasses import dataclass
 
 from onnxgpu.codegen.attention import CacheWrite
+from onnxgpu.codegen.backends.chunks import CHUNK_BYTES, is_in_chunks
 from onnxgpu.codegen.backends.interface import DecodeGenerator
 from onnxgpu.codegen.backends.mma.attention import ChunkedAttention
-from onnxgpu.codegen.backends.mma.chunks import CHUNK_BYTES, is_in_chunks
 from onnxgpu.codegen.backends.mma.instructions import WarpGenerator
 from onnxgpu.codegen.epilogue import Epilogue
 from onnxgpu.codegen.group import Storage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxgpu.codegen.backends.mma.chunks import is_in_chunks
+from onnxgpu.codegen.backends.chunks import is_in_chunks
 from onnxgpu.codegen.backends.mma.gemm import MmaGemm
 from onnxgpu.codegen.packed_weights import EncodedProduct
 from onnxgpu.codegen.product import Product

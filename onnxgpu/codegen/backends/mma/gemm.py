@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from onnxgpu.codegen import cpp
+from onnxgpu.codegen.backends.chunks import CHUNK_BYTES, is_in_chunks, write_chunk
 from onnxgpu.codegen.backends.interface import MOST_SPLITS, may_split
-from onnxgpu.codegen.backends.mma.chunks import CHUNK_BYTES, is_in_chunks, write_chunk
-from onnxgpu.codegen.backends.mma.gemm_tiles import Tile, Workload, cycles_of_splitting, ranked
+from onnxgpu.codegen.backends.mma.gemm_tiles import START, Tile, Workload, cycles_of_splitting, ranked
 from onnxgpu.codegen.backends.mma.instructions import WarpGenerator
 from onnxgpu.codegen.epilogue import Epilogue
 from onnxgpu.codegen.group import CodegenContext
@@ -19,6 +19,7 @@ from onnxgpu.ir import algebra
 from onnxgpu.ir.expr import ONE, Expr, index, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.traverse import substitute
+from onnxgpu.plan import rates
 from onnxgpu.plan.data import Launch
 
 _FEWEST_STEPS_OF_A_SPLIT = 3
@@ -64,6 +65,10 @@ class MmaGemm(WarpGenerator[Tile]):
 
     def tiles(self) -> tuple[Tile, ...]:
         return ranked(self._workload(self.context, self.problem))
+
+    def cycles(self, tile: Tile) -> float:
+        work = self._workload(self.context, self.problem)
+        return rates.launch_cycles(work.target) - START + work.cycles(tile)
 
     @property
     def stored_columns(self) -> Expr:

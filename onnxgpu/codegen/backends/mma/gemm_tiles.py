@@ -17,7 +17,7 @@ _TURN_BYTES = 32  # along K, that one mma takes
 _OTHER_REGISTERS, _DECODING_REGISTERS = 36, 24
 _SPARE_REGISTERS = 8  # over the estimate, since the number of resident blocks becomes a bound on the compiler
 # In cycles. Memory's latency is that of the L2 cache, with many requests under way.
-_START, _MEMORY_LATENCY, _BARRIER, _COPY, _STORE = 900, 600, 50, 16, 12
+START, _MEMORY_LATENCY, _BARRIER, _COPY, _STORE = 900, 600, 50, 16, 12
 _LONE_LOAD_RATE, _LOAD_RATE = 64, 32  # bytes a cycle from the L2 cache: of one multiprocessor, and of each if all load
 _MOST_MMA_RATE = 2560  # where other instructions are the quickest, mma.sync reaches about so many FLOPs a cycle
 
@@ -144,7 +144,7 @@ class Workload:
         throughput = _overlapped(arithmetic, shared, nbytes / load_rate)
         of_a_warp = _BARRIER + _COPY * nbytes / (16 * 32 * tile.warps) + arithmetic * 4 / tile.warps
         latency = _overlapped(of_a_warp, _MEMORY_LATENCY / (stages - 1))
-        ends = _START + _STORE * tile.warp_rows * tile.warp_columns / 32 + 4 * _BARRIER * (tile.warps_k > 1)
+        ends = START + _STORE * tile.warp_rows * tile.warp_columns / 32 + 4 * _BARRIER * (tile.warps_k > 1)
         stores = 2 * tile.rows * tile.columns / load_rate
         waves = math.ceil(blocks / resident)
         if resident == 1:

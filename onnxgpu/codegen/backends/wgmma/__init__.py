@@ -1,13 +1,21 @@
 """The wgmma back end: Hopper's warpgroup instructions, for sm_90a alone."""
 
-from onnxgpu.codegen.backends.interface import Backend
+from onnxgpu.codegen.backends.interface import Backend, WarpgroupInstructions
 from onnxgpu.codegen.backends.wgmma import instruction, tma
 from onnxgpu.codegen.backends.wgmma.attention import WgmmaAttention
 from onnxgpu.codegen.backends.wgmma.encoded_gemm import WgmmaEncodedGemm
 from onnxgpu.codegen.backends.wgmma.gemm import WgmmaGemm
+from onnxgpu.codegen.writer import Block
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.tensor import Conv, MatMul
 from onnxgpu.plan.options import HOPPER_ON_HOST, Target
+
+
+class FromRegisters(WarpgroupInstructions):
+    struct, header = "WarpgroupMultiplier", "wgmma_multiplier.cuh"
+
+    def write(self, tile: Block, element: DType, columns: int) -> None:
+        instruction.write_instruction(tile, "multiply", element, columns, b_is_n_major=False, a_is_in_registers=True)
 
 
 class Wgmma(Backend):
@@ -15,6 +23,7 @@ class Wgmma(Backend):
     tensor_core_elements = tuple(instruction.TYPES)
     most_lanes = 16
     is_emulated_on_host, emulated_target = True, HOPPER_ON_HOST
+    warpgroup_instructions = FromRegisters()
     gemm, attention = WgmmaGemm, WgmmaAttention
     encoded_gemm = WgmmaEncodedGemm
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.attention import MaskedAttention, Score, score_variables
-from onnxgpu.codegen.backends.mma.chunks import is_in_chunks
+from onnxgpu.codegen.backends.chunks import is_in_chunks
 from onnxgpu.codegen.group import CodegenContext, Storage
 from onnxgpu.codegen.product import ROW_ALIGNMENT, Problem
 from onnxgpu.codegen.structs import define_part

@@ -20,6 +20,7 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.traverse import walk
 from onnxgpu.plan.data import Launch
 
+_CYCLES_PER_MICROSECOND = 1755
 _STRIPED_WEIGHT_BYTES = 8 << 20
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
 _MAIN_LOOP_REGISTERS = 32  # for addresses alone
@@ -81,6 +82,9 @@ class WgmmaGemm(Generator[Tile]):
         count = self.context.options.target.multiprocessors
         tiles = sorted((x for x in TILES if x.suits(self.work, count)), key=lambda x: estimate(x, self.work, count))
         return list(filter(self._has_registers_for, tiles)) or [min(tiles, key=lambda x: x.accumulators)]
+
+    def cycles(self, tile: Tile) -> float:
+        return estimate(tile, self.work, self.context.options.target.multiprocessors) * _CYCLES_PER_MICROSECOND
 
     def _more_constants(self, tile: Tile) -> dict[str, int]:
         return {}

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen.attention import MaskedAttention, Score, score_variables
+from onnxgpu.codegen.backends.chunks import is_in_chunks
 from onnxgpu.codegen.backends.interface import AttentionGenerator
-from onnxgpu.codegen.backends.mma.chunks import is_in_chunks
 from onnxgpu.codegen.backends.wgmma.attention_operands import PANEL, PILES, Operands, head_rows
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
 from onnxgpu.codegen.epilogue import Epilogue

@@ -22,11 +22,20 @@ def is_in_chunks(product: Product, operand: int, read: Expr, alignment: int = CH
 
 
 def write_chunk(
-    part: Block, signature: str, read: Expr, left: Expr, is_inside: Expr = TRUE, in_words: bool = False
+    part: Block,
+    signature: str,
+    read: Expr,
+    left: Expr,
+    is_inside: Expr = TRUE,
+    in_words: bool = False,
+    step: Expr = ZERO,
 ) -> None:
-    """Writes a function that returns the chunk which starts at a read, where `left` elements remain in its row."""
+    """Writes a function that returns the chunk which starts at a read, where `left` elements remain in its row.
+
+    `step` is a part of the offset that is added even where there is no chunk, so that a loop can keep the rest.
+    """
     nbytes = scalar.where(is_inside, scalar.clamp(left * read.attr.dtype.itemsize, 0, CHUNK_BYTES), 0)
-    offset = scalar.where(nbytes > 0, read.args[1], ZERO)
+    offset = scalar.where(nbytes > 0, read.args[1] - step, ZERO) + step
     unit = math.gcd(algebra.content(left) * read.attr.dtype.itemsize, CHUNK_BYTES)
     with part.nested(f"DEVICE Chunk {signature}") as body:
         body.line(

@@ -1,0 +1,286 @@
+// A direct convolution. A block copies its tile of the input to shared memory once, with its halo, and each tap reads
+// it there at a shift. Steps along K take some of the channels, for all taps.
+//
+// A stage holds the weights as swizzled rows, and then the pixels as one plane for each chunk of channels. With a stride,
+// a row's pixels are sorted by their phase, so that those of one ldmatrix are adjacent. Where pixels are overlapping runs
+// of one row, as in a stem, there is one plane, whose "pixels" are the row's chunks.
+//
+// Tile has the constants. Operands has the Element, the grid's blocks(), a block's origin(), the result's height() and
+// width(), chunk_of_b(), and chunk_of_a() or else compute_a(). onnxgpu/codegen/epilogue.py describes Epilogue. Window and
+// Totals may be Absent.
+#pragma once
+#include "direct_tile.cuh"
+#include "direct_totals.cuh"
+#include "direct_window.cuh"
+
+template <template <class, class> class Multiplying, class Tile, class Operands, class Epilogue, class Window, class Totals> struct DirectConv {
+  Operands operands;
+  Epilogue epilogue;
+  Window window;
+  Totals totals;
+
+  using Element = typename Operands::Element;
+  using Multiplier = Multiplying<Tile, Element>;
+  using Sums = typename Multiplier::Sums;
+  static constexpr int THREADS = Tile::THREADS, SLABS = Tile::SLABS, WARP_N = Tile::WARP_N, WARPS_M = Tile::WARPS_M, WARPS_K = Tile::WARPS_K;
+  static constexpr int CHUNKS = Tile::CHUNKS, STEPS = Tile::STEPS, STAGES = Tile::STAGES, LANES = Epilogue::LANES, BANDS = WARP_N / (4 * LANES);
+  static constexpr int ROW_CHUNKS = CHUNKS % 8 == 0 ? 8 : CHUNKS % 4 == 0 ? 4 : 2, ROW_BYTES = 16 * ROW_CHUNKS;
+  static constexpr int WEIGHT_ROWS = Tile::KERNEL_Y * Tile::KERNEL_X * Tile::N, WEIGHT_BYTES = WEIGHT_ROWS * CHUNKS * 16;
+  static constexpr int PIXELS = Tile::HEIGHT * Tile::WIDTH, PLANES = Tile::RUN_BYTES ? 1 : CHUNKS;
+  static constexpr int OWN_ROWS = (2 * SLABS + WARPS_K - 1) / WARPS_K;  // that a thread finishes
+  static constexpr bool KEEPS = Window::IS_THERE || Totals::IS_THERE, HAS_OWN_TOTALS = Totals::IS_THERE && !Window::IS_THERE;
+  static_assert(Tile::PASSES == 1 || (STEPS == 1 && WARPS_K == 1), "each pass reads the same stage");
+
+  // In chunks, within a plane.
+  static DEVICE constexpr uint32 place(uint32 y, uint32 x) { return y * Tile::PITCH + x % Tile::PHASES * Tile::PHASE_PITCH + x / Tile::PHASES; }
+  static DEVICE uint32 panel_of(uint32 chunk) { return chunk / ROW_CHUNKS * WEIGHT_ROWS * ROW_BYTES; }
+
+  // A chunk that a thread moves. Its row is the thread's own first one plus a constant, so addresses differ by constants.
+  struct Item {
+    uint32 first_row, rows_on, chunk;
+    DEVICE uint32 row() const { return first_row + rows_on; }
+  };
+
+  // A thread's share of ROWS rows of WIDTH chunks, in batches whose loads are under way together.
+  template <int ROWS, int WIDTH, class Pending, class Start, class Finish> static DEVICE void in_batches(Start start, Finish finish) {
+    constexpr int OWN = (ROWS * WIDTH + THREADS - 1) / THREADS, BATCHES = (OWN + Tile::BATCH - 1) / Tile::BATCH, EACH = (OWN + BATCHES - 1) / BATCHES;
+    constexpr int UNROLLED = BATCHES <= 2 ? BATCHES : 1;
+#pragma unroll UNROLLED
+    for (uint32 first = 0; first < BATCHES * EACH; first += EACH) {
+      auto item = [&](int i) -> Item {
+        if (THREADS % WIDTH == 0) return {threadIdx.x / WIDTH, (first + i) * (THREADS / WIDTH), threadIdx.x % WIDTH};
+        const uint32 number = (first + i) * THREADS + threadIdx.x;
+        return {number / WIDTH, 0, number % WIDTH};
+      };
+      auto has = [&](int i) { return (first + i + 1) * THREADS <= ROWS * WIDTH || (first + i) * THREADS + threadIdx.x < ROWS * WIDTH; };
+      Pending pending[EACH];
+#pragma unroll
+      for (int i = 0; i < EACH; ++i)
+        if (has(i)) start(pending[i], item(i));
+#pragma unroll
+      for (int i = 0; i < EACH; ++i)
+        if (has(i)) finish(pending[i], item(i));
+    }
+  }
+
+  DEVICE void fill_weights(const TileOrigin& at, int step, SharedAddress stage) {
+    using Copy = Instructions::Copy;
+    auto to = [&](Item item) {
+      if (THREADS / CHUNKS % 8) item = {item.row(), 0, item.chunk};  // the swizzle repeats after eight rows
+      return SwizzledRows<ROW_BYTES>{stage + panel_of(item.chunk)}(item.first_row, item.chunk % ROW_CHUNKS) + item.rows_on * ROW_BYTES;
+    };
+    auto from = [&](Item item) {  // rows go on by a power of two, so the two parts never carry
+      return operands.chunk_of_b(at, step, item.first_row / Tile::N + item.rows_on / Tile::N, item.first_row % Tile::N + item.rows_on % Tile::N, item.chunk);
+    };
+    in_batches<WEIGHT_ROWS, CHUNKS, Copy>([&](Copy& copy, Item item) { copy.start(to(item), from(item)); }, [&](Copy& copy, Item item) { copy.finish(to(item)); });
+  }
+
+  DEVICE void fill_pixels(const TileOrigin& at, int step, SharedAddress stage) {
+    constexpr int WIDTH = Tile::INPUT_WIDTH, ROWS = Tile::INPUT_HEIGHT * WIDTH;
+    auto y = [](Item item) { return Tile::INPUT_HEIGHT > 1 ? item.row() / WIDTH : 0; };
+    auto x = [&](Item item) { return item.row() - y(item) * WIDTH; };
+    auto to = [&](Item item) {
+      const SharedAddress plane = stage + WEIGHT_BYTES + item.chunk * (Tile::PLANE * 16);
+      if (Tile::PHASES > 1) return plane + place(y(item), x(item)) * 16;
+      return plane + (item.first_row + y(item) * (Tile::PITCH - WIDTH)) * 16 + item.rows_on * 16;
+    };
+    if constexpr (Operands::COMPUTES_A) {
+      constexpr int UNIT = 16 / sizeof(Element);
+      using Vector = Packed<Element, UNIT>;
+      // Adjacent threads take adjacent pixels if those are what is adjacent in memory.
+      constexpr bool BY_PIXELS = Operands::IS_CHANNELS_FIRST;
+      auto placed = [](Item item) { return BY_PIXELS && PLANES > 1 ? Item{item.row() % ROWS, 0, item.row() / ROWS} : item; };
+      auto compute = [&](Vector& vector, Item item) {
+        float values[UNIT];
+        operands.compute_a(at, step, y(placed(item)), x(placed(item)), placed(item).chunk, values), vector.fill(values);
+      };
+      auto put = [&](Vector& vector, Item item) { in_shared<UNIT, Element>(to(placed(item))) = vector; };
+      in_batches<BY_PIXELS ? ROWS * PLANES : ROWS, BY_PIXELS ? 1 : PLANES, Vector>(compute, put);
+    } else {
+      using Copy = Instructions::Copy;
+      auto start = [&](Copy& copy, Item item) { copy.start(to(item), operands.chunk_of_a(at, step, y(item), x(item), item.chunk)); };
+      in_batches<ROWS, PLANES, Copy>(start, [&](Copy& copy, Item item) { copy.finish(to(item)); });
+    }
+  }
+
+  // The last tap reads past the end of a run. Its weights are zero there, but the next pixels may be NaN or infinite.
+  static DEVICE void end_run(uint32 (&a)[4]) {
+    constexpr int LEFT = Tile::RUN_BYTES % 32;
+#pragma unroll
+    for (int i = 0; i < 4 && LEFT > 0; ++i) {
+      const int first = i / 2 * 16, left = LEFT - first - int(threadIdx.x % 4) * 4;
+      if (first + 16 > LEFT) a[i] &= left >= 4 ? ~0u : left == 2 ? 0xffffu : 0;
+    }
+  }
+
+  // With rows of 16 pixels, a slab is a row, and the taps above and below it read the same fragments as its neighbours.
+  template <class Refill> static DEVICE void multiply(Sums& sums, SharedAddress stage, int first_slab, int warp_n, int warp_k, Refill refill) {
+    constexpr int JOINT_TAPS = Tile::SHARES_ROWS ? Tile::KERNEL_Y : 1, APART = Tile::SHARES_ROWS ? Tile::STRIDE_Y : 1;
+    constexpr int FRAGMENTS = (SLABS - 1) * APART + (JOINT_TAPS - 1) * Tile::DILATION_Y + 1, TURNS = CHUNKS / 2 / WARPS_K;
+    constexpr int UNROLLED = Tile::UNROLLED_TURNS;
+    SharedAddress rows[SLABS];
+#pragma unroll
+    for (int i = 0; i < SLABS; ++i) {
+      const uint32 pixel = op_min<int>(16 * (first_slab + i) + row_of_a(), Tile::SHARES_ROWS ? 1 << 20 : PIXELS - 1);
+      const uint32 half = chunk_in_a() * (Tile::RUN_BYTES ? place(0, 1) : Tile::PLANE);
+      rows[i] = stage + WEIGHT_BYTES + (pixel / Tile::WIDTH * Tile::STRIDE_Y * Tile::PITCH + pixel % Tile::WIDTH * (Tile::STRIDE_X / Tile::PHASES) + half) * 16;
+    }
+    Multiplier::start(sums);
+#pragma unroll UNROLLED
+    for (int turn = 0; turn < TURNS; ++turn) {
+      const uint32 chunk = 2 * (turn * WARPS_K + warp_k);
+#pragma unroll
+      for (int tap_x = 0; tap_x < Tile::KERNEL_X; ++tap_x)
+#pragma unroll
+        for (int first_y = 0; first_y < Tile::KERNEL_Y; first_y += JOINT_TAPS) {
+          uint32 a[FRAGMENTS][4];
+#pragma unroll
+          for (int i = 0; i < FRAGMENTS; ++i) {
+            const uint32 shift = chunk * Tile::PLANE + place(Tile::SHARES_ROWS ? i : first_y * Tile::DILATION_Y, tap_x * Tile::DILATION_X);
+            load_operand<Element>(a[i], rows[Tile::SHARES_ROWS ? 0 : i] + shift * 16);
+            if (tap_x + 1 == Tile::KERNEL_X) end_run(a[i]);
+          }
+          Multiplier::begin();
+#pragma unroll
+          for (int t = 0; t < JOINT_TAPS; ++t) {
+            const SharedAddress weights = stage + panel_of(chunk) + (((first_y + t) * Tile::KERNEL_X + tap_x) * Tile::N + warp_n) * ROW_BYTES;
+            Multiplier::template multiply<APART, ROW_BYTES>(sums, a + t * Tile::DILATION_Y, weights, chunk % ROW_CHUNKS);
+          }
+          Multiplier::end();
+          if (turn == 0 && tap_x == 0 && first_y == 0) refill();
+        }
+    }
+    Multiplier::finish(sums);
+  }
+
+  // One of the pixels that a thread finishes. One that is not inside the result stands for the first when it loads.
+  struct Pixel {
+    int y, x;
+    bool is_in_tile, is_inside;
+    Index m;
+  };
+
+  DEVICE Pixel pixel_of(const TileOrigin& at, int first_slab, int own_row) {
+    const uint32 number = 16 * first_slab + 8 * own_row + threadIdx.x % 32 / 4;
+    const int y = number / Tile::WIDTH, x = number % Tile::WIDTH;
+    const bool is_in_tile = (16 * SLABS * WARPS_M * Tile::PASSES == PIXELS || number < PIXELS) && (WARPS_K == 1 || own_row < 2 * SLABS);
+    const bool is_inside = is_in_tile && Unsigned<Index>(at.top + y) < Unsigned<Index>(operands.height()) && Unsigned<Index>(at.left + x) < Unsigned<Index>(operands.width());
+    return {y, x, is_in_tile, is_inside, is_inside ? (at.image * operands.height() + at.top + y) * operands.width() + at.left + x : 0};
+  }
+
+  // Where warps along K leave their sums, in the memory that held the ring.
+  static DEVICE SharedAddress partial_sums(SharedAddress ring, int from, int own_row, int band) {
+    constexpr int OWNERS = THREADS / WARPS_K;
+    return ring + (((from * 2 * SLABS + own_row) * BANDS + band) * OWNERS + threadIdx.x % OWNERS) * LANES * 4;
+  }
+
+  static DEVICE void share_sums(Sums& sums, SharedAddress ring, int warp_k) {
+#pragma unroll
+    for (int own_row = 0; own_row < 2 * SLABS; ++own_row)
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        float values[LANES];
+        take_vector<true>(values, sums[own_row / 2], own_row % 2, band);
+        store_shared<LANES, float>(partial_sums(ring, warp_k, own_row, band), values);
+      }
+    __syncthreads();
+  }
+
+  static DEVICE void add_up_warps(float (&values)[LANES], SharedAddress ring, int own_row, int band) {
+#pragma unroll
+    for (int from = 0; from < WARPS_K; ++from) {
+      const auto part = in_shared<LANES, float>(partial_sums(ring, from, own_row, band));
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) values[lane] = from ? values[lane] + part[lane] : part[lane];
+    }
+  }
+
+  DEVICE void run() {
+    if (Index(blockIdx.x) >= operands.blocks()) return wait_for_inputs();
+    const TileOrigin at = operands.origin(blockIdx.x);
+    const uint32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so that the compiler knows it is the same in all threads
+    const int warp_m = warp % WARPS_M, warp_n = warp / WARPS_M % (Tile::N / WARP_N) * WARP_N, warp_k = WARPS_K > 1 ? warp / (THREADS / 32 / WARPS_K) : 0;
+    const SharedAddress ring = (dynamic_shared_memory<Tile::SHARED_BYTES>() + Multiplier::ALIGNMENT - 1) & -Multiplier::ALIGNMENT;
+    WindowStage<Tile, Window> next = {window, ring + Tile::KEPT_START, ring + Tile::WINDOW_WEIGHTS_START};
+    TileTotals<Tile, Totals> tile_totals = {totals, ring + Tile::TOTALS_START};
+
+    constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;  // steps that are filled before the first is multiplied
+#pragma unroll 1
+    for (int step = 0; step < AHEAD; ++step) fill_weights(at, step, ring + step * Tile::STAGE_BYTES);
+    next.load_weights(at, epilogue.columns());
+    wait_for_inputs();
+
+    auto column = [&](int band) { return warp_n + (4 * band + int(threadIdx.x % 4)) * LANES; };
+    auto has_band = [&](int band) { return Tile::DIVIDES_N || at.slice * Tile::N + column(band) < epilogue.columns(); };
+    auto vector = [&](int band) { return has_band(band) ? at.slice * (Tile::N / LANES) + column(band) / LANES : 0; };
+    typename Epilogue::ColumnValues columns[BANDS];
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) columns[band] = epilogue.fetch_columns(at.batch, vector(band));
+    const auto next_columns = next.fetch_columns(at);
+#pragma unroll 1
+    for (int step = 0; step < AHEAD; ++step) fill_pixels(at, step, ring + step * Tile::STAGE_BYTES), Instructions::commit_copies();
+
+    float own_totals[BANDS][LANES];
+    if constexpr (HAS_OWN_TOTALS) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) tile_totals.clear(own_totals[band]);
+    }
+
+#pragma unroll 1
+    for (int pass = 0; pass < Tile::PASSES; ++pass) {
+      const int first_slab = (pass * WARPS_M + warp_m) * SLABS;
+      auto own_row = [&](int i) { return i * WARPS_K + warp_k; };
+      constexpr int EARLY = Tile::EARLY_ROWS;  // whose reads start so many rows before their use, the first before the main loop
+      typename Epilogue::ElementValues elements[EARLY][BANDS];
+      auto fetch = [&](int i) {
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) elements[i % EARLY][band] = epilogue.fetch_elements(at.batch, pixel_of(at, first_slab, own_row(i)).m, vector(band));
+      };
+#pragma unroll
+      for (int i = 0; i < EARLY; ++i) fetch(i);
+
+      Sums sums = {};
+      uint32 stage = 0, free_stage = STAGES - 1;
+#pragma unroll 1
+      for (int step = 0; step < STEPS; ++step) {
+        auto refill = [&]() {
+          const SharedAddress to = ring + free_stage * Tile::STAGE_BYTES;
+          if (STEPS > AHEAD && step + AHEAD < STEPS) fill_weights(at, step + AHEAD, to), fill_pixels(at, step + AHEAD, to);
+          Instructions::commit_copies();
+        };
+        if (pass == 0) Instructions::wait_for_copies<AHEAD - 1>(), Multiplier::publish(), __syncthreads();
+        multiply(sums, ring + stage * Tile::STAGE_BYTES, first_slab, warp_n, warp_k, [&]() { if (STAGES > 1) refill(); });
+        if (STAGES == 1 && STEPS > 1) __syncthreads(), refill();
+        free_stage = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
+      }
+      if (Tile::REUSES_RING) __syncthreads();
+      if constexpr (WARPS_K > 1) share_sums(sums, ring, warp_k);
+
+#pragma unroll
+      for (int i = 0; i < OWN_ROWS; ++i) {
+        const Pixel pixel = pixel_of(at, first_slab, own_row(i));
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) {
+          float values[LANES], kept[LANES] = {};
+          // With nothing to store it needs no branch, and then the rows share what depends on their columns alone.
+          if ((Window::IS_THERE && !Tile::STORES && WARPS_K == 1) || (pixel.is_inside && has_band(band))) {
+            if constexpr (WARPS_K > 1) add_up_warps(values, ring, own_row(i), band);
+            else take_vector<true>(values, sums[i / 2], i % 2, band);
+            if constexpr (KEEPS) epilogue.finish(at.batch, pixel.m, vector(band), values, columns[band], elements[i % EARLY][band], kept);
+            else epilogue.finish(at.batch, pixel.m, vector(band), values, columns[band], elements[i % EARLY][band]);
+            if constexpr (HAS_OWN_TOTALS) tile_totals.add(own_totals[band], kept);
+          }
+          if constexpr (Window::IS_THERE) next.keep(pixel.y, pixel.x, column(band), kept, pixel.is_in_tile, pixel.is_inside);
+        }
+        if (i + EARLY < OWN_ROWS) fetch(i + EARLY);
+      }
+    }
+
+    if constexpr (Window::IS_THERE) __syncthreads(), next.run(at, next_columns, tile_totals);
+    if constexpr (HAS_OWN_TOTALS) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) tile_totals.template share<4>(own_totals[band], warp_k * WARPS_M + warp_m, column(band));
+      tile_totals.template finish<WARPS_K * WARPS_M>(at, epilogue.columns());
+    }
+  }
+};

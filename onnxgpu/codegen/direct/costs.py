@@ -1,0 +1,247 @@
+"""Estimates a direct convolution's time, and searches for its best tiles. Times are in cycles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnxgpu.codegen.direct.tiles import SLAB, Axis, Geometry, Tile, Warps, Workload, ceil_div
+from onnxgpu.plan import rates
+from onnxgpu.plan.options import Target
+
+MOST_UNROLLED_MMAS = 640
+_MOST_MMAS_OF_A_TURN = 1024
+_MOST_EARLY_REGISTERS = 32
+_REFINED = 5  # of the arrangements, for which every ring is tried
+_CACHED_BYTES = 24 << 20
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The model's constants."""
+
+    start: float = 350  # of a block, until its first loads are under way
+    latency: float = 650  # of the L2 cache
+    barrier: float = 60
+    most_mma_rate: float = 2500  # FLOPs a cycle
+    lone_load_rate: float = 48  # bytes a cycle from the L2 cache: of one multiprocessor, and of each if all load
+    load_rate: float = 26
+    copy_instructions: float = 10
+    block_instructions: float = 120  # of each warp
+    lone_issue: float = 2.5  # between the instructions of a warp that has its scheduler to itself
+    issue: float = 1.25
+
+
+COSTS = Costs()
+
+
+def streaming_cycles(target: Target, nbytes: int) -> float:
+    """Returns the time that all multiprocessors take to read and write so much of their tensors."""
+    return nbytes / target.multiprocessors / (17 if nbytes < _CACHED_BYTES else 11)
+
+
+def simple_launch(target: Target, nbytes: int, instructions: int, reduces: bool) -> float:
+    """Returns the time of a map or a reduction in a launch of its own."""
+    issuing = instructions / (100 * target.multiprocessors)
+    return rates.launch_cycles(target) + 300 * reduces + _overlapped(streaming_cycles(target, nbytes), issuing)
+
+
+def _overlapped(*times: float) -> float:
+    return float(sum(x**3 for x in times) ** (1 / 3))
+
+
+def early_rows(geometry: Geometry) -> int:
+    """Returns for how many of a thread's rows the epilogue's reads are under way at once."""
+    warps, read_bytes = geometry.tile.warps, geometry.work.finishing.read_bytes
+    fitting = _MOST_EARLY_REGISTERS * 16 // max(1, read_bytes * warps.columns)
+    return max(1, min(fitting, ceil_div(2 * warps.slabs, warps.along_k)))
+
+
+def registers(geometry: Geometry) -> int:
+    """Returns an estimate of a thread's registers."""
+    work, tile, warps, finishing = geometry.work, geometry.tile, geometry.tile.warps, geometry.work.finishing
+    copies = (geometry.pixel_chunks + geometry.weight_bytes // 16) // (32 * warps.count)
+    is_staged = work.operand_instructions or not work.instructions.copies_by_itself
+    filling = (geometry.steps > 1) * (min(copies, 16) + 24 * bool(is_staged))
+    operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8
+    early = (finishing.column_bytes + early_rows(geometry) * finishing.read_bytes) * warps.columns // 16
+    count = warps.slabs * warps.columns // 2 + operands + filling + early
+    if window := work.window:
+        count = max(count, (tile.strip + window.x.reach(tile.strip) + 4) * tile.window_lanes)
+    return max(count + 28, 64)
+
+
+def resident_blocks(geometry: Geometry) -> int:
+    """Returns how many blocks a multiprocessor can hold."""
+    work, count = geometry.work, registers(geometry)
+    by_memory = work.instructions.blocks_in_shared_memory(work.target, geometry.shared_bytes)
+    warps = geometry.tile.warps.count
+    return min(by_memory, 2048 // (warps * (count + -count % 8)), 32 // warps) if count <= 248 else 0
+
+
+def _window_instructions(work: Workload, tile: Tile, outputs: tuple[int, int]) -> tuple[float, float]:
+    """Returns the instructions of the window's stage: of all the block's warps, and of the busiest."""
+    window = work.window
+    assert window is not None
+    lanes, span = tile.window_lanes, window.x.reach(tile.strip)
+    row = span * (1 + lanes * (window.itemsize < 4)) + window.x.kernel * (window.weights + tile.strip * lanes)
+    item = window.y.kernel * row + tile.strip * (lanes * (window.finishing.operations + 0.5 + work.has_totals) + 4) + 25
+    warp_items = ceil_div(outputs[0] * ceil_div(outputs[1], tile.strip) * tile.columns // lanes, 32)
+    return item * warp_items, item * ceil_div(warp_items, tile.warps.count)
+
+
+def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
+    """Returns what the launch adds to a graph's time: by the multiprocessors' throughput, or by its blocks' latency."""
+    geometry, warps, target, window = Geometry(work, tile), tile.warps, work.target, work.window
+    if not (fitting := resident_blocks(geometry)):
+        return math.inf
+    blocks, steps = ceil_div(geometry.blocks, target.multiprocessors), geometry.steps
+    resident, shared_rate = min(fitting, blocks), rates.shared_bytes_per_cycle(target)
+    load_rate = min(costs.lone_load_rate, costs.load_rate * target.multiprocessors * blocks / geometry.blocks)
+    spacing = max(costs.lone_issue, costs.issue * warps.count / 4)  # of one warp's instructions
+
+    # One step of the main loop.
+    turns = warps.count * warps.passes * geometry.turns
+    mmas = turns * work.taps * warps.slabs * warps.columns // 8
+    pixel_loads = turns * geometry.fragments * (work.x.kernel if geometry.shares_rows else work.taps)
+    weight_loads = turns * work.taps * warps.columns // 16
+    rate = min(rates.typical(target, "fp16"), costs.most_mma_rate) * min(1, warps.count / 4)
+    multiplying = (mmas + (pixel_loads + weight_loads) * (5 if work.itemsize == 4 else 1)) / warps.count
+    if warps.are_grouped:
+        rate = rates.typical(target, "fp16") * min(0.92, 0.3 + warps.columns / 64)
+        weight_loads, multiplying = weight_loads * warps.slabs // 4, (pixel_loads + 3 * mmas * 8 / warps.columns) / 4
+    filled = geometry.weight_bytes + 16 * geometry.pixel_chunks
+    tensor, shared = mmas * 4096 / rate, (512 * (pixel_loads + weight_loads) + 1.5 * filled) / shared_rate
+    filling = filled / 16 * costs.copy_instructions + geometry.pixel_chunks * work.operand_instructions
+    filling /= 32 * warps.count
+    loading = (filled + 16 * geometry.pixel_chunks * (geometry.planes == 2 < work.chunks)) / load_rate
+
+    # The epilogue, and what follows it.
+    elements, finishing = warps.pixels * tile.columns, work.finishing
+    ending = elements / 32 * (finishing.operations + 0.5 + 12 / geometry.lanes) + warps.count * 40 * work.has_totals
+    longest_ending = ending / warps.count * max(1, warps.along_k / (2 * warps.slabs)) + 10 * (warps.along_k - 1)
+    moved, ending_shared = tile.height * tile.width * (finishing.read_bytes + finishing.written_bytes), 0.0
+    nbytes = work.y.size * work.x.size * (finishing.read_bytes + finishing.written_bytes)
+    if window:
+        all_warps, busiest = _window_instructions(work, tile, geometry.outputs)
+        ending, longest_ending = ending + all_warps, longest_ending + busiest
+        each = window.finishing.read_bytes + window.finishing.written_bytes
+        moved, nbytes = moved + math.prod(geometry.outputs) * each, nbytes + window.y.size * window.x.size * each
+        reads = math.prod(geometry.outputs) * window.y.kernel * window.x.reach(tile.strip) / tile.strip
+        ending_shared = (elements + reads * tile.columns) * window.itemsize / shared_rate
+    moving = moved * tile.columns / load_rate
+
+    issue = (warps.count * (costs.block_instructions + steps * (multiplying + filling)) + ending) * costs.issue / 4
+    throughput = _overlapped(steps * tensor, steps * shared + ending_shared, issue, steps * loading + moving)
+    arithmetic = _overlapped(tensor, shared, multiplying * spacing) + costs.barrier
+    fill = costs.latency + _overlapped(loading, filling * spacing)
+    if tile.stages == 1:
+        later_step = arithmetic + fill
+    else:
+        wait = costs.latency if work.operand_instructions else 0
+        later_step = _overlapped(arithmetic + filling * spacing + wait, loading, costs.latency / (tile.stages - 1))
+    barriers = (window is not None) + geometry.reuses_ring + (warps.along_k > 1) + 3 * work.has_totals
+    end = _overlapped(longest_ending * spacing, moving) + barriers * costs.barrier
+    alone = costs.start + fill + arithmetic + (steps - 1) * later_step + end
+    total = max(blocks / resident, ceil_div(blocks, resident) - 0.5) * alone
+    if resident > 1:
+        total = _overlapped(total, costs.start + costs.latency + blocks * throughput)
+    if target.has_dependent_launch and fitting > resident:  # the first weights arrive while the kernel before runs
+        total -= costs.start + 0.8 * (fill - costs.latency) * geometry.weight_bytes / filled
+    streaming = streaming_cycles(target, work.input_bytes + nbytes * work.images * work.columns)
+    return rates.launch_cycles(target) - 900 + _overlapped(total, streaming)
+
+
+def _arrangements(work: Workload) -> Iterator[Warps]:
+    pixels = work.images * work.y.size * work.x.size
+    is_small = pixels * work.columns <= 4096 * work.target.multiprocessors
+    widths = [x for x in (16, 32, 64) if x < 2 * max(work.columns, 9) and (x > 16 or is_small or work.columns < 64)]
+    passes = (1, 2, 4) if (work.window or work.run_bytes) and work.outer_taps == 1 and not is_small else (1,)
+    for along_m, slabs, columns, count in itertools.product((4, 8), (1, 2, 3, 4), widths, passes):
+        if slabs > 1 or count == 1:
+            yield Warps(along_m, 1, 1, slabs, columns, count)
+        if work.has_warpgroups and columns > 16 and slabs != 3 and (work.taps > 1 or work.chunks > 8):
+            yield Warps(along_m, 1, 1, slabs, columns, count, are_grouped=True)
+    if work.columns > 64:
+        yield from (Warps(along_m, 2, 1, slabs, 64) for along_m in (2, 4) for slabs in (2, 4))
+        if work.has_warpgroups:
+            yield from (Warps(along_m, 1, 1, slabs, 128, 1, True) for along_m in (4, 8) for slabs in (1, 2))
+    if is_small:
+        shares = ((1, 8), (2, 4), (4, 2), (1, 4), (2, 2))
+        for (along_m, along_k), slabs, columns in itertools.product(shares, (1, 2, 4), widths[:2]):
+            if work.chunks >= 2 * along_k:
+                yield Warps(along_m, 1, along_k, slabs, columns)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shapes(y: Axis, x: Axis, after: tuple[Axis, Axis], pixels: int) -> tuple[tuple[int, int], ...]:
+    """Returns heights and widths with at most so many pixels: the one that covers best, and one with rows of a slab."""
+    down, across = after
+    found = []
+    for outputs in {ceil_div(across.size, ceil_div(across.size, most)) for most in (*range(1, 65), pixels)}:
+        width = across.reach(outputs if y.size > 1 else min(across.size, max(1, across.outputs(pixels))))
+        if (rows := down.outputs(pixels // width)) > 0:
+            height = down.reach(ceil_div(down.size, ceil_div(down.size, rows)))
+            count = ceil_div(down.size, down.outputs(height)) * ceil_div(across.size, across.outputs(width))
+            found.append((count * (2 * pixels + y.reach(height) * (x.reach(width) + 1)), height, width))
+    shapes = [min(found)[1:]] if found else []
+    if y.kernel > y.stride and y.size > 1 and across.outputs(SLAB) > 0 and down.outputs(pixels // SLAB) > 0:
+        shapes.append((pixels // SLAB, SLAB))
+    return tuple(dict.fromkeys(shapes))
+
+
+def _with_strips(work: Workload, tile: Tile) -> Tile:
+    if (window := work.window) is None:
+        return tile
+    outputs = window.y.outputs(tile.height), window.x.outputs(tile.width)
+    strips = {ceil_div(outputs[1], ceil_div(outputs[1], most)) for most in (1, 2, 4, 8)}
+    lanes = [x for x in (2, 4) if x <= window.finishing.lanes and tile.columns <= 32 * x]
+    is_small = work.images * work.y.size * work.x.size * work.columns <= 32768 * work.target.multiprocessors
+    tiles = [dataclasses.replace(tile, strip=x, window_lanes=y) for x in sorted(strips) for y in lanes]
+    fitting = [x for x in tiles if (x.strip + window.x.reach(x.strip)) * x.window_lanes <= 96]
+
+    def instructions(tile: Tile) -> float:
+        all_warps, busiest = _window_instructions(work, tile, outputs)
+        return all_warps + busiest * tile.warps.count * (2 if is_small else 0.5)
+
+    return min(fitting, key=instructions, default=tile)
+
+
+def _rings(work: Workload, warps: Warps) -> list[tuple[int, int]]:
+    """Returns the chunks of a step and the stages to try, the likeliest first."""
+    unit = 2 * warps.along_k
+    whole = ceil_div(work.chunks, unit) * unit
+    rings = [(whole, 1)] if work.outer_taps == 1 else []
+    if warps.passes == 1:
+        sizes = [x for x in (2 * unit, 4 * unit, unit, 8 * unit) if x < whole + (work.outer_taps > 1)]
+        rings += itertools.product(sizes, (2, 3, 4, 1) if work.instructions.copies_by_itself else (1,))
+    return [(x, stages) for x, stages in rings if stages == 1 or stages <= work.outer_taps * ceil_div(whole, x)]
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(work: Workload) -> tuple[tuple[float, Tile], ...]:
+    """Returns tiles that fit with their times, the quickest first."""
+    after = (work.window.y, work.window.x) if work.window else (Axis(work.y.size), Axis(work.x.size))
+    times: dict[Tile, float] = {}
+    best_rings: list[Tile] = []
+    for warps in _arrangements(work):
+        if work.taps * warps.slabs * warps.columns // 8 > _MOST_MMAS_OF_A_TURN:
+            continue
+        rings = _rings(work, warps)
+        for height, width in _shapes(work.y, work.x, after, warps.pixels) if rings else ():
+            if 2 * height * width <= warps.pixels > SLAB:
+                continue
+            shaped = _with_strips(work, Tile(height, width, warps, *rings[0]))
+            if work.window is None or shaped.window_lanes > 1:
+                likely = [x for x in rings if x[1] == rings[min(1, len(rings) - 1)][1] and x != rings[0]]
+                tiles = [dataclasses.replace(shaped, chunks=x, stages=y) for x, y in (rings[0], *likely[:3:2])]
+                times.update((tile, cycles(work, tile)) for tile in tiles)
+                best_rings.append(min(tiles, key=times.__getitem__))
+    for tile in sorted(best_rings, key=times.__getitem__)[:_REFINED]:
+        others = (dataclasses.replace(tile, chunks=x, stages=y) for x, y in _rings(work, tile.warps))
+        times.update((other, cycles(work, other)) for other in others if other not in times)
+    return tuple(sorted(((time, tile) for tile, time in times.items() if time < math.inf), key=lambda x: x[0]))

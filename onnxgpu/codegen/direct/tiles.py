@@ -1,0 +1,193 @@
+"""The tiles of a direct convolution, and where each puts its parts in shared memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from onnxgpu.codegen.backends.interface import WarpInstructions
+from onnxgpu.plan.options import Target
+
+SLAB = 16  # pixels
+_PLANE_BYTES = 64  # of a pixel, in each plane of the result that a window reads
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A sliding window along one axis, and the size of its result."""
+
+    size: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+
+    def reach(self, outputs: int) -> int:
+        """Returns how many inputs so many adjacent outputs span."""
+        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    def outputs(self, inputs: int) -> int:
+        return (inputs - self.reach(1)) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class Finishing:
+    """An epilogue's work for each element."""
+
+    lanes: int  # the most that divide the columns
+    operations: int
+    read_bytes: int
+    written_bytes: int
+    column_bytes: int
+
+
+@dataclass(frozen=True)
+class WindowWork:
+    """The pool or depthwise convolution that follows."""
+
+    y: Axis
+    x: Axis
+    weights: int  # for each tap and channel
+    itemsize: int  # of its input
+    finishing: Finishing
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a tile's time depends on. Where pixels are overlapping runs, `x` counts its input in chunks."""
+
+    images: int  # with the groups, and any axes before the last two
+    y: Axis
+    x: Axis
+    outer_taps: int  # along those axes
+    chunks: int  # of a pixel's channels
+    columns: int
+    itemsize: int
+    run_bytes: int  # of a pixel, if pixels overlap
+    operand_instructions: int  # to compute a chunk of the input, if it is not copied
+    input_bytes: int
+    finishing: Finishing
+    window: WindowWork | None
+    has_totals: bool
+    instructions: WarpInstructions
+    has_warpgroups: bool
+    target: Target
+
+    @property
+    def taps(self) -> int:
+        return self.y.kernel * self.x.kernel
+
+
+@dataclass(frozen=True)
+class Warps:
+    """How a block's warps share its tile. Each takes `slabs` of 16 pixels by `columns`, in each of its `passes`."""
+
+    along_m: int
+    along_n: int
+    along_k: int
+    slabs: int
+    columns: int
+    passes: int = 1
+    are_grouped: bool = False  # in fours, for the back end's warpgroup instructions
+
+    @property
+    def count(self) -> int:
+        return self.along_m * self.along_n * self.along_k
+
+    @property
+    def pixels(self) -> int:
+        return SLAB * self.along_m * self.slabs * self.passes
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's pixels of the convolution's result, its warps, and its ring of stages."""
+
+    height: int
+    width: int
+    warps: Warps
+    chunks: int  # of channels in one step
+    stages: int
+    strip: int = 1  # the outputs of the window that a thread takes at once,
+    window_lanes: int = 1  # and their channels
+
+    @property
+    def columns(self) -> int:
+        return self.warps.along_n * self.warps.columns
+
+    def __str__(self) -> str:
+        warps = self.warps
+        notes = {
+            f"{warps.along_k} along K": warps.along_k > 1,
+            f"{warps.passes} passes": warps.passes > 1,
+            f"{self.stages} stage{'s' * (self.stages > 1)} of {16 * self.chunks} bytes": True,
+            f"strips of {self.strip}x{self.window_lanes}": self.window_lanes > 1,
+        }
+        who = f"{warps.count // 4}wg" if warps.are_grouped else f"{warps.count} warps"
+        return ", ".join([f"{self.height}x{self.width}x{self.columns} {who}", *filter(notes.get, notes)])
+
+
+class Geometry:
+    """What follows from a tile for a workload. Pitches and planes of the input count chunks."""
+
+    def __init__(self, work: Workload, tile: Tile) -> None:
+        self.work, self.tile, warps, window = work, tile, tile.warps, work.window
+        self.lanes = min(work.finishing.lanes, warps.columns // 4)
+        self.steps_per_tap = ceil_div(work.chunks, tile.chunks)
+        self.steps = work.outer_taps * self.steps_per_tap
+        self.turns = tile.chunks // 2 // warps.along_k
+        self.shares_rows = (tile.width, tile.height * SLAB) == (SLAB, warps.pixels) and work.y.dilation == 1
+        self.shares_rows &= work.y.kernel > work.y.stride and warps.slabs > 1
+        # What a warp loads of the pixels at once, for one tap or a column of them.
+        self.fragments = work.y.reach(warps.slabs) if self.shares_rows else warps.slabs
+
+        self.input_height, self.input_width = work.y.reach(tile.height), work.x.reach(tile.width) + (work.run_bytes > 0)
+        self.planes = 1 if work.run_bytes else tile.chunks
+        self.phases = work.x.stride & -work.x.stride
+        self.phase_pitch = ceil_div(self.input_width, self.phases)
+        self.pitch = self._pitch()
+        # The chunks of eight adjacent threads' copies then fall in different banks.
+        apart, pixels = 8 // math.gcd(self.planes, 8) if self.planes & self.planes - 1 == 0 else 1, self.pitch
+        pixels *= self.input_height
+        self.plane = pixels + (apart - pixels) % 8
+        self.weight_bytes = work.taps * tile.columns * tile.chunks * 16
+        self.pixel_chunks = self.input_height * self.input_width * self.planes
+        self.alignment = 1024 if warps.are_grouped else 128
+        self.stage_bytes = _round_up(self.weight_bytes + self.planes * self.plane * 16, self.alignment)
+
+        self.outputs = (tile.height, tile.width)
+        kept_bytes = window_weight_bytes = 0
+        if window is not None:
+            self.outputs = window.y.outputs(tile.height), window.x.outputs(tile.width)
+            self.plane_columns = min(tile.columns, _PLANE_BYTES // window.itemsize)
+            self.skew = int(window.y.stride * tile.width % 2 == 0)
+            overrun = -self.outputs[1] % tile.strip * window.x.stride
+            self.kept_plane = tile.height * (tile.width + self.skew) + overrun | 1
+            kept_bytes = self.kept_plane * tile.columns * window.itemsize
+            window_weight_bytes = window.weights * window.y.kernel * window.x.kernel * tile.columns * 4
+        ring = min(tile.stages, self.steps) * self.stage_bytes
+        partial_sums = warps.along_k * warps.pixels * tile.columns * 4 if warps.along_k > 1 else 0
+        self.reuses_ring = warps.passes == 1 and kept_bytes + partial_sums > 0
+        self.kept_start = partial_sums if self.reuses_ring else ring
+        self.window_weights_start = _round_up(max(ring, self.kept_start + kept_bytes), 16)
+        self.totals_start = self.window_weights_start + window_weight_bytes
+        self.shared_bytes = self.totals_start + work.has_totals * warps.count * tile.columns * 4 + self.alignment - 128
+
+        y, x = (window.y, window.x) if window else (work.y, work.x)
+        self.tiles = ceil_div(y.size, self.outputs[0]) * ceil_div(x.size, self.outputs[1])  # in an image
+        self.blocks = work.images * self.tiles * ceil_div(work.columns, tile.columns)
+
+    def _pitch(self) -> int:
+        """Returns a pitch at which eight pixels that run on into the next row lie in different banks, if one does."""
+        work, tile, least = self.work, self.tile, self.phases * self.phase_pitch
+        run = tile.width * work.x.stride // self.phases
+        if tile.height == 1 or tile.width % 8 == 0:
+            return least
+        return next((x for x in range(least, least + 8) if (x * work.y.stride - run) % 8 == 0), least)
