@@ -5,7 +5,7 @@
 // a row's pixels are sorted by their phase, so that those of one ldmatrix are adjacent. Where pixels are overlapping runs
 // of one row, as in a stem, there is one plane, whose "pixels" are the row's chunks.
 //
-// Tile has the constants. Operands has the Element, the grid's blocks(), a block's origin(), the result's height() and
+// Tile has the constants. Operands has the types A and B, the grid's blocks(), a block's origin(), the result's height() and
 // width(), chunk_of_b(), and chunk_of_a() or else compute_a(). onnxgpu/codegen/epilogue.py describes Epilogue. Window and
 // Totals may be Absent.
 #pragma once
@@ -13,14 +13,15 @@
 #include "direct_totals.cuh"
 #include "direct_window.cuh"
 
-template <template <class, class> class Multiplying, class Tile, class Operands, class Epilogue, class Window, class Totals> struct DirectConv {
+template <template <class...> class Multiplying, class Tile, class Operands, class Epilogue, class Window, class Totals> struct DirectConv {
   Operands operands;
   Epilogue epilogue;
   Window window;
   Totals totals;
 
-  using Element = typename Operands::Element;
-  using Multiplier = Multiplying<Tile, Element>;
+  using A = typename Operands::A;
+  using Accumulator = typename Epilogue::Accumulator;
+  using Multiplier = Multiplying<Tile, A, typename Operands::B, Accumulator>;
   using Sums = typename Multiplier::Sums;
   static constexpr int THREADS = Tile::THREADS, SLABS = Tile::SLABS, WARP_N = Tile::WARP_N, WARPS_M = Tile::WARPS_M, WARPS_K = Tile::WARPS_K;
   static constexpr int CHUNKS = Tile::CHUNKS, STEPS = Tile::STEPS, STAGES = Tile::STAGES, LANES = Epilogue::LANES, BANDS = WARP_N / (4 * LANES);
@@ -85,16 +86,16 @@ template <template <class, class> class Multiplying, class Tile, class Operands,
       return plane + (item.first_row + y(item) * (Tile::PITCH - WIDTH)) * 16 + item.rows_on * 16;
     };
     if constexpr (Operands::COMPUTES_A) {
-      constexpr int UNIT = 16 / sizeof(Element);
-      using Vector = Packed<Element, UNIT>;
+      constexpr int UNIT = 16 / sizeof(A);
+      using Vector = Packed<A, UNIT>;
       // Adjacent threads take adjacent pixels if those are what is adjacent in memory.
       constexpr bool BY_PIXELS = Operands::IS_CHANNELS_FIRST;
       auto placed = [](Item item) { return BY_PIXELS && PLANES > 1 ? Item{item.row() % ROWS, 0, item.row() / ROWS} : item; };
       auto compute = [&](Vector& vector, Item item) {
-        float values[UNIT];
+        decltype(decode(A())) values[UNIT];
         operands.compute_a(at, step, y(placed(item)), x(placed(item)), placed(item).chunk, values), vector.fill(values);
       };
-      auto put = [&](Vector& vector, Item item) { in_shared<UNIT, Element>(to(placed(item))) = vector; };
+      auto put = [&](Vector& vector, Item item) { in_shared<UNIT, A>(to(placed(item))) = vector; };
       in_batches<BY_PIXELS ? ROWS * PLANES : ROWS, BY_PIXELS ? 1 : PLANES, Vector>(compute, put);
     } else {
       using Copy = Instructions::Copy;
@@ -105,11 +106,11 @@ template <template <class, class> class Multiplying, class Tile, class Operands,
 
   // The last tap reads past the end of a run. Its weights are zero there, but the next pixels may be NaN or infinite.
   static DEVICE void end_run(uint32 (&a)[4]) {
-    constexpr int LEFT = Tile::RUN_BYTES % 32;
+    constexpr int LEFT = is_same<Accumulator, float> ? Tile::RUN_BYTES % 32 : 0;
 #pragma unroll
     for (int i = 0; i < 4 && LEFT > 0; ++i) {
       const int first = i / 2 * 16, left = LEFT - first - int(threadIdx.x % 4) * 4;
-      if (first + 16 > LEFT) a[i] &= left >= 4 ? ~0u : left == 2 ? 0xffffu : 0;
+      if (first + 16 > LEFT) a[i] &= left >= 4 ? ~0u : left > 0 ? (1u << 8 * left) - 1 : 0;
     }
   }
 
@@ -137,7 +138,7 @@ template <template <class, class> class Multiplying, class Tile, class Operands,
 #pragma unroll
           for (int i = 0; i < FRAGMENTS; ++i) {
             const uint32 shift = chunk * Tile::PLANE + place(Tile::SHARES_ROWS ? i : first_y * Tile::DILATION_Y, tap_x * Tile::DILATION_X);
-            load_operand<Element>(a[i], rows[Tile::SHARES_ROWS ? 0 : i] + shift * 16);
+            load_operand<A>(a[i], rows[Tile::SHARES_ROWS ? 0 : i] + shift * 16);
             if (tap_x + 1 == Tile::KERNEL_X) end_run(a[i]);
           }
           Multiplier::begin();
@@ -179,17 +180,17 @@ template <template <class, class> class Multiplying, class Tile, class Operands,
     for (int own_row = 0; own_row < 2 * SLABS; ++own_row)
 #pragma unroll
       for (int band = 0; band < BANDS; ++band) {
-        float values[LANES];
+        Accumulator values[LANES];
         take_vector<true>(values, sums[own_row / 2], own_row % 2, band);
-        store_shared<LANES, float>(partial_sums(ring, warp_k, own_row, band), values);
+        store_shared<LANES>(partial_sums(ring, warp_k, own_row, band), values);
       }
     __syncthreads();
   }
 
-  static DEVICE void add_up_warps(float (&values)[LANES], SharedAddress ring, int own_row, int band) {
+  static DEVICE void add_up_warps(Accumulator (&values)[LANES], SharedAddress ring, int own_row, int band) {
 #pragma unroll
     for (int from = 0; from < WARPS_K; ++from) {
-      const auto part = in_shared<LANES, float>(partial_sums(ring, from, own_row, band));
+      const auto part = in_shared<LANES, Accumulator>(partial_sums(ring, from, own_row, band));
 #pragma unroll
       for (int lane = 0; lane < LANES; ++lane) values[lane] = from ? values[lane] + part[lane] : part[lane];
     }
@@ -261,7 +262,8 @@ template <template <class, class> class Multiplying, class Tile, class Operands,
         const Pixel pixel = pixel_of(at, first_slab, own_row(i));
 #pragma unroll
         for (int band = 0; band < BANDS; ++band) {
-          float values[LANES], kept[LANES] = {};
+          Accumulator values[LANES];
+          float kept[LANES] = {};
           // With nothing to store it needs no branch, and then the rows share what depends on their columns alone.
           if ((Window::IS_THERE && !Tile::STORES && WARPS_K == 1) || (pixel.is_inside && has_band(band))) {
             if constexpr (WARPS_K > 1) add_up_warps(values, ring, own_row(i), band);

@@ -17,16 +17,16 @@ template <int COUNT, class T> DEVICE Packed<T, COUNT>& in_shared(SharedAddress a
 #endif
 }
 
-template <int COUNT, class T> DEVICE void store_shared(SharedAddress to, const float* values) {
+template <int COUNT, class T> DEVICE void store_shared(SharedAddress to, const T* values) {
   Packed<T, COUNT> packed;
   packed.fill(values);
   in_shared<COUNT, T>(to) = packed;
 }
 
 // Each warp multiplies by itself. `weights` are the rows of its columns for one tap, and slab i takes `a[i * APART]`.
-template <class Tile, class Element> struct WarpMultiplier {
+template <class Tile, class A, class B, class Accumulator> struct WarpMultiplier {
   static constexpr int ALIGNMENT = 128;
-  using Sums = float[Tile::SLABS][Tile::WARP_N / 2];
+  using Sums = Accumulator[Tile::SLABS][Tile::WARP_N / 2];
 
   static DEVICE void publish() {}
   static DEVICE void start(Sums&) {}
@@ -38,12 +38,12 @@ template <class Tile, class Element> struct WarpMultiplier {
 #pragma unroll
     for (int j = 0; j < Tile::WARP_N / 16; ++j) {
       uint32 b[4];
-      load_operand<Element>(b, SwizzledRows<ROW_BYTES>{weights + 16 * j * ROW_BYTES}(row_of_b(), chunk + chunk_in_b()));
+      load_operand<B>(b, SwizzledRows<ROW_BYTES>{weights + 16 * j * ROW_BYTES}(row_of_b(), chunk + chunk_in_b()));
 #pragma unroll
       for (int half = 0; half < 2; ++half)
 #pragma unroll
         for (int i = 0; i < Tile::SLABS; ++i)
-          Instructions::mma<Element, Element>(sums[i] + 8 * j + 4 * half, a[i * APART], b[2 * half], b[2 * half + 1]);
+          Instructions::mma<A, B>(sums[i] + 8 * j + 4 * half, a[i * APART], b[2 * half], b[2 * half + 1]);
     }
   }
 };

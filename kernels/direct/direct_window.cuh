@@ -24,7 +24,7 @@ template <class Tile, class Window> struct WindowStage {
   static DEVICE int pixel_at(uint32 y, uint32 x) { return y * Tile::WIDTH + y / Window::STRIDE_Y * Window::SKEW + x; }
 
   template <int COUNT> DEVICE void keep(int y, int x, int column, const float (&values)[COUNT], bool is_in_tile, bool is_inside) {
-    constexpr int WIDTH = COUNT * sizeof(Kept) > 16 ? COUNT / 2 : COUNT;
+    constexpr int WIDTH = COUNT * sizeof(Kept) > 16 ? 16 / sizeof(Kept) : COUNT;
     float fill[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) fill[i] = window.padding();

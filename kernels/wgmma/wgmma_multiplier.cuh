@@ -3,9 +3,9 @@
 #pragma once
 #include "hopper.cuh"
 
-template <class Tile, class Element> struct WarpgroupMultiplier {
+template <class Tile, class A, class B, class Accumulator> struct WarpgroupMultiplier {
   static constexpr int ALIGNMENT = 1024;
-  using Sums = float[Tile::SLABS][Tile::WARP_N / 2];
+  using Sums = Accumulator[Tile::SLABS][Tile::WARP_N / 2];
 
   static DEVICE void publish() { publish_to_wgmma(); }
 

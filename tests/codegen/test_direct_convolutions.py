@@ -9,7 +9,9 @@ import pytest
 
 import onnxgpu
 from onnxgpu.planner.planner import size_name
+from onnxgpu.validation.reference import evaluate
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly
+from tests.planner.test_quantized_products import codes
 from tests.support.graphs import check_session, model_of, node, random
 from tests.support.launched import launched
 from tests.support.plans import plan_for
@@ -194,6 +196,36 @@ def test_what_the_pool_reads_is_stored_too_if_others_need_it(device, tensor_core
     """The pool drops the last row and column, which must be stored all the same."""
     model, feeds = features(1, 16, 9, 17).conv(16, 3).name("skip").pool("MaxPool", 2, 2).model("skip")
     check_direct(model, feeds, device, such_that(lambda x: x.window_lanes > 1 and x.height % 2 == x.width % 2 == 0))
+
+
+def quantised_stem(kind=np.int8):
+    """Its inputs and scales make every rounding exact."""
+    x = np.random.default_rng(0).integers(0, 100, (1, 3, 19, 23)).astype(np.float32)
+    constants = {"one": np.float32(1), "zero": kind(0), "step": np.float32(2**10), "w0": np.int8(0)}
+    constants |= {"w": codes(np.int8, 64, 3, 7, 7), "v": codes(np.int8, 64, 64, 3, 3), "small": np.float32(2**-10)}
+    nodes = [node("DequantizeLinear", "w one w0", "stem"), node("DequantizeLinear", "v small w0", "next")]
+
+    def rounded(x, scale):
+        nodes.append(node("QuantizeLinear", f"{x} {scale} zero", f"{x}_codes"))
+        nodes.append(node("DequantizeLinear", f"{x}_codes {scale} zero", f"{x}_rounded"))
+        return f"{x}_rounded"
+
+    nodes.append(node("Conv", f"{rounded('x', 'one')} stem", "a", strides=[2, 2], pads=[3] * 4))
+    nodes.append(node("MaxPool", rounded("a", "step"), "b", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
+    nodes.append(node("Conv", f"{rounded('b', 'step')} next", "y", pads=[1] * 4))
+    return model_of(nodes, {"x": x}, constants), {"x": x}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "tier"), [(np.int8, "mma"), (np.uint8, "wgmma"), (np.int8, "turing")])
+def test_bytes_are_multiplied_exactly(device, hopper, kind, tier):
+    model, feeds = quantised_stem(kind)
+    tile = such_that(lambda x: x.warps.are_grouped == (tier == "wgmma"))
+    with with_tile(tile):
+        first, _ = direct_launches(model, feeds, tier)
+    assert "computed input, windows of 9" in first.detail and "using Accumulator = int32" in first.kernel.source
+    (y,) = check_direct(model, feeds, device, tile, tier=tier)
+    np.testing.assert_array_equal(y, evaluate(model, feeds).outputs["y"])
 
 
 def test_a_nan_in_a_stem_reaches_only_the_windows_that_hold_it(device, tensor_cores):

@@ -69,7 +69,7 @@ class WarpgroupInstructions(ABC):
     header: ClassVar[str]
 
     @abstractmethod
-    def write(self, tile: Block, element: DType, columns: int) -> None:
+    def write(self, tile: Block, a: DType, b: DType, columns: int) -> None:
         """Writes the instruction into the struct `Tile`."""
 
 
@@ -251,7 +251,7 @@ class Backend(ABC):
     is_emulated_on_host: ClassVar[bool] = False  # whether its headers have a slow form for tests
     emulated_target: ClassVar[Target | None] = None  # what the host then plans for, if its own target will not do
     instructions: ClassVar[WarpInstructions | None] = None  # for the kernels on mma.sync that are no back end's
-    warpgroup_instructions: ClassVar[WarpgroupInstructions | None] = None  # for direct convolutions of 16-bit types
+    warpgroup_instructions: ClassVar[WarpgroupInstructions | None] = None  # for direct convolutions
     gemm: ClassVar[type[Generator[Any]]]
     attention: ClassVar[type[Generator[Any]]]
     decode: ClassVar[type[DecodeGenerator[Any]] | None] = None  # without one, the next back end's serves

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen import cpp
@@ -15,7 +15,7 @@ from onnxgpu.codegen.structs import define_part
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.dtypes import FLOAT32, DType
-from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, held, index, variable
+from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, held, index, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.tensor import Combiner, Index, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, rebuild, walk
@@ -49,11 +49,12 @@ class SlidingWindow:
     axes: tuple[Axis, Axis]  # without their sizes
     pads: tuple[Expr, Expr]  # before the input
     taps: tuple[Expr, Expr]  # the variables that run over the window
+    pixel: Expr  # what the convolution's epilogue keeps for it
+    kept_as: DType
     padding: Expr
     term: Expr  # of the placeholders `pixel` and `weights[i]`
     weights: tuple[Expr, ...]  # reads of constants, by channel and tap
     reduction: Reduction
-    stored_as: DType  # its input
 
     def epilogue(self, problem: Problem, stores: Sequence[Store], lanes: int, kept: Expr | None) -> Epilogue:
         place = Substitution([(self.reduction.results[0], held(SUMS, FLOAT32, *self.result.variables))])
@@ -69,7 +70,7 @@ class SlidingWindow:
         constants["HAS_WHOLE_STRIPS"] = columns % tile.strip == 0 and algebra.content(width) % tile.strip == 0
         sizes = {"height": height, "width": width}
         with define_part(writer, "Window", sizes, IS_THERE=True, **constants, **axis_constants(y, x)) as part:
-            part.line(f"using Kept = {cpp.storage_type(self.stored_as)};")
+            part.line(f"using Kept = {cpp.storage_type(self.kept_as)};")
             part.line("using Epilogue = WindowEpilogue;")
             part.line("DEVICE Epilogue epilogue() { return {p, s}; }")
             _write_combiner(part, self.reduction.combiner)
@@ -102,47 +103,58 @@ def _sliding(position: Expr, row: Expr, columns: Index) -> tuple[Axis, Expr, Exp
     return Axis(1, tap.extent.attr if taps else 1, stride, dilation), pad, tap
 
 
-def _replaced(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
+def _replaced(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    done = dict(replacements)
+
     def visit(x: Expr) -> Expr:
-        if x not in replacements:
-            replacements[x] = rebuild(x, tuple(map(visit, x.args))) if x.reads else x
-        return replacements[x]
+        if x not in done:
+            done[x] = rebuild(x, tuple(map(visit, x.args))) if x.reads else x
+        return done[x]
 
     return visit(root)
 
 
+def _once_a_pixel(value: Expr, load: Expr, computed: Expr, channel: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Returns the largest part of a term that no tap changes, what it is inside the image, and the padding outside."""
+    mask, element = load.args[0], held("element", load.dtype)
+    parts = [x for x in walk([value]) if x.dtype.compute is FLOAT32 and load in loads_in([x])]
+    for part in sorted(parts, key=lambda x: -x.depth):
+        inside = _replaced(part, {mask: TRUE, load: element})
+        padding = scalar.const(0, part.dtype) if mask is TRUE else _replaced(part, {mask: FALSE})
+        if inside.variables <= {element, channel} and padding.is_const:
+            return part, Substitution([(element, computed)])(inside), padding
+    return None
+
+
 def find_window(
-    context: CodegenContext, source: Tensor, result: Tensor, columns: Index, reduction: Reduction
+    context: CodegenContext, source: Tensor, computed: Expr, result: Tensor, columns: Index, reduction: Reduction
 ) -> SlidingWindow | None:
-    """Returns a reduction as a window that slides over each channel of `source`, if it is one."""
+    """Returns a reduction as a window over each channel of `source`, if it is one. Its kernel has it as `computed`."""
     if not _is_single_float(reduction) or result.rank != source.rank or result.extents[:2] != source.extents[:2]:
         return None
     (value,), rows = reduction.values, result.variables
-    own = [x for x in loads_in([value]) if x.attr is source]
-    if len(own) != 1 or own[0].args[1:3] != rows[:2] or source.dtype.compute is not FLOAT32:
-        return None
-    (load,) = own
+    load, *others = [x for x in loads_in([value]) if x.attr is source]
     mask, *position = load.args
     y, x = (_sliding(*pair, columns) for pair in zip(last_two(position, ZERO), last_two(rows, ZERO), strict=True))
-    if y is None or x is None or sorted(map(id, columns)) != sorted(id(tap) for _, _, tap in (y, x) if tap is not ZERO):
-        return None
-    is_inside = scalar.all_of(map(scalar.within, position, source.shape))
-    if mask is not is_inside or y[0].kernel * x[0].kernel > MOST_TAPS or context.storages[source].dtype.itemsize < 2:
-        return None
-    choices = (x for x in walk([value]) if x.op == "where" and x.args[:2] == (mask, load) and x.args[2].is_const)
-    padded = next(choices, load)
-    others = [x for x in loads_in([value]) if x is not load]
-    placeholders = {x: held(f"weights[{i}]", x.dtype) for i, x in enumerate(others)} | {
-        padded: held("pixel", load.dtype)
-    }
-    term, allowed = _replaced(value, dict(placeholders)), {rows[1], *columns}
-    are_weights = all(x.attr.is_constant and x.dtype.compute is FLOAT32 and x.variables <= allowed for x in others)
-    if not are_weights or len(others) > MOST_WEIGHTS or term.reads or not term.variables <= set(placeholders.values()):
+    if y is None or x is None or others or load.args[1:3] != rows[:2]:
         return None
     axes, pads, taps = (y[0], x[0]), (y[1], x[1]), (y[2], x[2])
-    padding = scalar.const(0, load.dtype) if padded is load else padded.args[2]
-    weights = tuple(map(context.resolve, others))
-    return SlidingWindow(result, axes, pads, taps, padding, term, weights, reduction, context.storages[source].dtype)
+    is_window = tuple(tap for tap in taps if tap is not ZERO) == columns and y[0].kernel * x[0].kernel <= MOST_TAPS
+    is_padded = mask is scalar.all_of(map(scalar.within, position, source.shape))
+    if not (is_window and is_padded and (found := _once_a_pixel(value, load, computed, rows[1]))):
+        return None
+    part, pixel, padding = found
+    term = _replaced(value, {part: held("pixel", part.dtype)})
+    weights = loads_in([term])
+    term = _replaced(term, {x: held(f"weights[{i}]", x.dtype) for i, x in enumerate(weights)})
+    are_known = all(x.attr.is_constant and x.variables <= {rows[1], *columns} for x in weights)
+    are_known &= all(x.dtype.compute is FLOAT32 for x in weights)
+    if not are_known or len(weights) > MOST_WEIGHTS or any(x.op != "held" for x in term.variables):
+        return None
+    stored_as = context.storages[source].dtype
+    kept_as = stored_as if part in (load, load.widen()) and stored_as.itemsize == 2 else FLOAT32
+    pixel, reads = context.resolve(pixel), tuple(map(context.resolve, weights))
+    return SlidingWindow(result, axes, pads, taps, pixel, kept_as, padding, term, reads, reduction)
 
 
 @dataclass(frozen=True)

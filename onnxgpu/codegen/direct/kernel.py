@@ -19,7 +19,7 @@ from onnxgpu.codegen.product import Problem, typical
 from onnxgpu.codegen.structs import define_part, define_struct
 from onnxgpu.codegen.writer import KernelWriter
 from onnxgpu.ir import algebra, scalar
-from onnxgpu.ir.dtypes import FLOAT32
+from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8
 from onnxgpu.ir.expr import ONE, ZERO, Expr, index, variable
 from onnxgpu.ir.sizes import dense_strides, unflatten, volume
 from onnxgpu.ir.tensor import Index
@@ -27,6 +27,7 @@ from onnxgpu.plan import rates
 from onnxgpu.plan.data import Buffer, Launch
 
 _TUNED_TILES = 6
+_UNROUNDED = (FLOAT16, BFLOAT16, INT8, UINT8)  # that warpgroups take as they are; TF32 and float8 need more steps
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class Chain:
     stores: Sequence[Store]
     computed_input: Expr | None = None  # the tensor that the first loads, in its own variables
     window: SlidingWindow | None = None
-    window_input: Expr | None = None  # as the convolution's epilogue has it
     window_stores: Sequence[Store] = ()
     totals: ChannelTotals | None = None
     total_stores: Sequence[Store] = ()
@@ -47,7 +47,7 @@ class Chain:
 def _finishing(epilogue: Epilogue) -> Finishing:
     values, problem = [*(store.value for store in epilogue.stores), *epilogue.kept], epilogue.problem
     widest = max((store.storage.dtype.itemsize for store in epilogue.stores), default=2)
-    lanes = max(2, math.gcd(algebra.content(problem.columns), 8 if widest <= 2 else 4))
+    lanes = max(2, math.gcd(algebra.content(problem.columns), max(4, 16 // widest)))
     moving = [x for x in reads_in(values) if problem.row in x.variables]
     scattered = sum(epilogue.lanes.start_of(store.offset) is None for store in epilogue.stores)
     return Finishing(
@@ -74,12 +74,12 @@ class DirectConv:
         self.operands = Operands(context, self.problem, pixels, context.resolve(weights), computed, *needs)
         usable = [x for x in backends.candidates(product.element, options) if x.uses_tensor_cores]
         self.instructions = next(x.instructions for x in usable if x.instructions)
-        self.grouped = usable[0].warpgroup_instructions if product.element.itemsize == 2 else None
+        self.grouped = usable[0].warpgroup_instructions if product.element in _UNROUNDED else None
         self.work = self._workload()
 
     def _epilogue(self, lanes: int) -> Epilogue:
         chain = self.chain
-        kept = chain.window_input if chain.window else chain.totals.value if chain.totals else None
+        kept = chain.window.pixel if chain.window else chain.totals.value if chain.totals else None
         return Epilogue(self.problem, chain.stores, lanes, kept)
 
     def _window_epilogue(self, lanes: int) -> Epilogue:
@@ -102,7 +102,7 @@ class DirectConv:
         window = None
         if chain.window is not None:
             down, across = map(self._sized, chain.window.axes, last_two(chain.window.result.extents, ONE))
-            sizes = len(chain.window.weights), chain.window.stored_as.itemsize
+            sizes = len(chain.window.weights), chain.window.kept_as.itemsize
             window = WindowWork(down, across, *sizes, _finishing(self._window_epilogue(2)))
         return Workload(
             images=context.guess(problem.batches) * max(1, round(pixels / (y.size * x.size))),
@@ -193,7 +193,8 @@ class DirectConv:
             SHARED_BYTES=geometry.shared_bytes,
         ) as struct:
             if self.grouped and warps.are_grouped:
-                self.grouped.write(struct, self.problem.product.element, warps.columns)
+                product = self.problem.product
+                self.grouped.write(struct, product.element_of(0), product.element_of(1), warps.columns)
 
     def _write_operands(self, writer: KernelWriter, geometry: Geometry, origin: Index, blocks: Expr) -> None:
         operands, window, (image, down, across, _, part) = self.operands, self.chain.window, origin
@@ -204,7 +205,8 @@ class DirectConv:
         writer.allow_for(self.problem.rows * 2)
         traits = {"COMPUTES_A": not operands.is_copied, "IS_CHANNELS_FIRST": operands.is_channels_first}
         with define_part(writer, "Operands", sizes, **traits) as struct:
-            struct.line(f"using Element = {cpp.storage_type(self.problem.product.element)};")
+            for number, name in enumerate("AB"):
+                struct.line(f"using {name} = {cpp.storage_type(self.problem.product.element_of(number))};")
             with struct.nested("DEVICE TileOrigin origin(Index block)") as body:
                 digits = unflatten(variable("block", blocks), [x.extent for x in origin])
                 body.line("TileOrigin at;")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from onnxgpu.codegen import cpp
 from onnxgpu.codegen.backends.chunks import CHUNK_BYTES, is_in_chunks, write_chunk
 from onnxgpu.codegen.direct.followers import last_two
 from onnxgpu.codegen.direct.tiles import Axis, Geometry, ceil_div
@@ -157,7 +158,7 @@ class Operands:
             return
         lanes = Lanes(self.unit)
         value = self._computed_chunk(position, sizes, lanes)
-        header = "DEVICE void " + _SIGNATURE.format("compute_a", "y", "x", ", float* values")
+        header = "DEVICE void " + _SIGNATURE.format("compute_a", "y", "x", f", {cpp.value_type(value.dtype)}* values")
         with part.nested(header) as body, lanes.loop(body, [value]) as lane:
             lane.line(f"values[lane] = {lane.value(value)};")
 

@@ -19,11 +19,11 @@ from onnxgpu.codegen.direct.kernel import Chain, DirectConv
 from onnxgpu.codegen.direct.operands import operations_in
 from onnxgpu.codegen.group import Store
 from onnxgpu.codegen.product import Problem, Product
-from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from onnxgpu.ir.expr import ONE, TRUE
 from onnxgpu.ir.sizes import volume
 from onnxgpu.ir.tensor import Layout, Tensor
 from onnxgpu.ir.traverse import loads_in
+from onnxgpu.plan.options import Options
 from onnxgpu.planner.schedule.fuse import Group
 from onnxgpu.planner.schedule.layout import new_storage
 from onnxgpu.planner.segment_ir import SegmentIR
@@ -40,13 +40,13 @@ class _Option:
     cycles: float = 0
 
 
-def _is_plain_convolution(group: Group) -> bool:
+def _is_plain_convolution(group: Group, options: Options) -> bool:
     product = group.anchor.primitive if group.anchor else None
     return (
         type(product) is Product
         and product.window is not None
         and product.packing is not None
-        and product.element in (FLOAT16, BFLOAT16, FLOAT32)
+        and any(x.instructions for x in backends.candidates(product.element, options))
         and product.operands[1].is_constant
         and product.operands[0].extents[1].is_const
         and (product.splits, len(product.outputs), len(product.operands)) == (1, 1, 2)
@@ -88,7 +88,7 @@ class _Chooser:
             return
         member, others = source.members[load.attr], loads_in(x.value for x in group.members.values())
         is_alone = list(self.ir.stores(source)) == [load.attr] and all(x.attr is not load.attr for x in others)
-        is_in_place = member.position == load.attr.variables == source.rows and member.value.dtype.is_float
+        is_in_place = member.position == load.attr.variables == source.rows
         if is_alone and is_in_place and self._is_private(load.attr, [group]) and self.reused.isdisjoint(source.inputs):
             chain = dataclasses.replace(option.chain, computed_input=member.value)
             yield _Option(chain, (source,), self._alone(source, operations_in([member.value]) + 2))
@@ -115,11 +115,11 @@ class _Chooser:
             result, stores = next(iter(reader.members)), self._stores(group, [reader])
             if result.variables != reader.rows or volume(result.extents[2:]) is ONE:
                 continue
-            window = find_window(self.context, tensor, result, reader.columns, reader.reductions[0])
+            work = result, reader.columns, reader.reductions[0]
+            window = find_window(self.context, tensor, group.members[tensor].value, *work)
             if window is not None and not (stores and any(x.reach(1) < x.stride for x in window.axes)):
-                value = self.context.resolve(group.members[tensor].value)
                 chain = dataclasses.replace(
-                    option.chain, stores=stores, window=window, window_input=value, window_stores=self._stores(reader)
+                    option.chain, stores=stores, window=window, window_stores=self._stores(reader)
                 )
                 yield _Option(chain, (*option.groups, reader), option.cycles + self._alone(reader, 3))
 
@@ -185,7 +185,7 @@ class _Chooser:
 
 def use_direct_convolutions(ir: SegmentIR) -> None:
     """Fills `ir.direct`, and takes the groups that those kernels include out of `ir.groups`."""
-    if convolutions := list(filter(_is_plain_convolution, ir.groups)):
+    if convolutions := [group for group in ir.groups if _is_plain_convolution(group, ir.options)]:
         chooser = _Chooser(ir)
         for group in convolutions:
             chooser.choose(group)

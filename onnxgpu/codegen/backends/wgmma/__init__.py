@@ -14,8 +14,10 @@ from onnxgpu.plan.options import HOPPER_ON_HOST, Target
 class FromRegisters(WarpgroupInstructions):
     struct, header = "WarpgroupMultiplier", "wgmma_multiplier.cuh"
 
-    def write(self, tile: Block, element: DType, columns: int) -> None:
-        instruction.write_instruction(tile, "multiply", element, columns, b_is_n_major=False, a_is_in_registers=True)
+    def write(self, tile: Block, a: DType, b: DType, columns: int) -> None:
+        instruction.write_instruction(
+            tile, "multiply", a, columns, b_is_n_major=False, a_is_in_registers=True, b_element=b
+        )
 
 
 class Wgmma(Backend):
