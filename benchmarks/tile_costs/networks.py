@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -88,6 +89,28 @@ class Network:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9).SerializeToString()
 
 
+class QuantisedNetwork(Network):
+    """In Q/DQ form. Convolutions are in int8, as onnxruntime's quantiser writes them, and linear layers in float8."""
+
+    def __init__(self, batch: int, dtype: str) -> None:
+        super().__init__(batch, "float32" if dtype == "int8" else "float16")
+        self._code_type = "int8" if dtype == "int8" else np.dtype(ml_dtypes.float8_e4m3fn).name
+        self._rounded: dict[str, str] = {}
+
+    def rounded(self, x: str, scale: float = 0.03) -> str:
+        if x not in self._rounded:
+            parameters = self.constant(scale), self.constant(0, self._code_type)
+            y = super().node("DequantizeLinear", super().node("QuantizeLinear", x, *parameters), *parameters)
+            self._rounded[x] = self._rounded[y] = y
+        return self._rounded[x]
+
+    def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        if op_type in ("Conv", "MatMul") and any(x.name == inputs[1] for x in self._constants):
+            inputs = self.rounded(inputs[0]), self.rounded(inputs[1], 0.002), *inputs[2:]
+        result = super().node(op_type, *inputs, **attributes)
+        return self.rounded(result) if self._code_type == "int8" and op_type in ("Conv", "Relu", "MaxPool") else result
+
+
 def _resnet50(n: Network) -> str:
     x, channels = n.node("Relu", n.conv(n.input(3, 224, 224), 3, 64, 7, 2)), 64
     x = n.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -168,5 +191,5 @@ OTHERS = (
 def build(name: str) -> tuple[bytes, Feeds]:
     """Returns the model and the inputs of a network that is named as ARCHITECTURE:BATCH:TYPE."""
     architecture, batch, dtype = name.split(":")
-    network = Network(int(batch), dtype)
+    network = (QuantisedNetwork if dtype in ("int8", "float8") else Network)(int(batch), dtype)
     return network.model(_BUILDERS[architecture](network)), network.feeds
