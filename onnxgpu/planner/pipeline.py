@@ -10,6 +10,7 @@ from onnxgpu.planner.passes.attention import fuse_attention
 from onnxgpu.planner.passes.bias_tables import tabulate_biases
 from onnxgpu.planner.passes.column_pairs import pair_columns
 from onnxgpu.planner.passes.donation import update_donated
+from onnxgpu.planner.passes.early_quantizers import move_quantizers
 from onnxgpu.planner.passes.few_queries import split_keys
 from onnxgpu.planner.passes.few_rows import use_few_rows_kernels
 from onnxgpu.planner.passes.long_scans import split_long_scans
@@ -29,6 +30,7 @@ from onnxgpu.planner.verifier import Verifier
 
 # Each has the name of its file, in passes/ or in schedule/.
 PASSES: dict[str, Callable[[SegmentIR], None]] = {
+    "early_quantizers": lambda ir: move_quantizers(ir.graph, ir.options),
     "quantized": lambda ir: multiply_codes(ir.graph, ir.options, ir.remarks),
     "weight_order": lambda ir: regroup_weights(ir.graph),
     "attention": lambda ir: fuse_attention(ir.graph, ir.options, ir.remarks),

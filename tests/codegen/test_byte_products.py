@@ -74,6 +74,7 @@ def test_a_long_sum_of_positive_float8_keeps_its_digits(device, use_tile, monkey
     assert float8_error(device, x, w) > 3e-3  # which is what the runs prevent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [88, 150, 190, 400])
 def test_runs_of_several_short_steps(device, use_tile, depth):
     use_tile(WgmmaTile(2, 2, 64, ping_pong=True))

@@ -92,7 +92,7 @@ def requantising(activation, first, second, zero):
     ], constants
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("activation", "second", "zero"),
     [

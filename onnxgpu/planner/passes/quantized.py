@@ -47,6 +47,20 @@ def _is_zero(x: Expr) -> bool:
     return not x.attr.primitive.array.any() if is_constant else x.is_const and x.attr == 0
 
 
+def _before_casts(x: Expr, dtype: DType) -> Expr:
+    """ModelOpt dequantises to float32 in a float16 model, and then casts. That rounding need not be repeated."""
+    while x.op in ("cast", "relabel") and {x.dtype, x.args[0].dtype} <= {dtype, FLOAT32}:
+        x = x.args[0]
+    return x
+
+
+def _before_copies(graph: SegmentGraph, x: Expr) -> Expr:
+    """Codes whose quantiser has moved are a view now. A product reads those in place only if it has one of its own."""
+    while x.op == "load" and x.args[0] is TRUE and x.attr in graph.redefined:
+        x = graph.redefined[x.attr][x.args[1:]]
+    return x
+
+
 def _match(graph: SegmentGraph, operand: Tensor, channel_axis: int | None) -> _Dequantized | None:
     value, absorbed = operand.plain_load(operand.variables), []
     while value.op == "load" and value.args[0] is TRUE and not graph.is_given(value.attr):
@@ -54,10 +68,10 @@ def _match(graph: SegmentGraph, operand: Tensor, channel_axis: int | None) -> _D
         if not isinstance(source, Map):
             return None
         absorbed.append(value.attr)
-        value = substitute(source.value, value.attr.variables, value.args[1:])
+        value = _before_casts(substitute(source.value, value.attr.variables, value.args[1:]), operand.dtype)
     if (found := as_dequantizer(value)) is None:
         return None
-    codes, zero, scale = found.code, found.zero, found.scale
+    codes, zero, scale = _before_copies(graph, found.code), found.zero, found.scale
     if codes.dtype.is_float:
         zero_point = scalar.const(0, codes.dtype) if _is_zero(zero) else None
     else:

@@ -88,6 +88,14 @@ def convolution(b):
     _multiply(b, "Conv", x, weights, 0, group=groups, **window)
 
 
+@step("quantised", 2)
+def requantised_value(b):
+    """After views and Concats, past which a quantiser moves. It may undo the dequantiser before it."""
+    x = b.pick("f", range(1, 5))
+    require(x in b.exact and b.dtype(x) == np.float32)
+    _requantise(b, x)
+
+
 @step("quantised")
 def float8_product(b):
     """Both operands are quantised in the graph, as ModelOpt writes it, and K takes several runs of wgmma's sums."""
