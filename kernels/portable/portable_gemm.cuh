@@ -14,7 +14,7 @@ template <class Tile, class A, class B, class Epilogue> struct PortableGemm {
 
   using T = typename Epilogue::Accumulator;
   static constexpr int THREAD_M = Tile::THREAD_M, VECTORS = Tile::VECTORS, LANES = Epilogue::LANES;
-  static constexpr int TILE_M = SIDE * THREAD_M, TILE_N = SIDE * LANES * VECTORS, TILE_K = SLICE_K<T>;
+  static constexpr int TILE_M = SIDE * THREAD_M, TILE_N = SIDE * LANES * VECTORS, TILE_K = Tile::K;
 
   DEVICE void run() {
     const TileStart tile = tile_of_block<TILE_M, TILE_N, false>(epilogue);
@@ -27,8 +27,8 @@ template <class Tile, class A, class B, class Epilogue> struct PortableGemm {
 
     alignas(16) SHARED T a_tiles[2][TILE_K][TILE_M + 4];
     alignas(16) SHARED T b_tiles[2][TILE_K][TILE_N + 4];
-    Slice<T, TILE_M, A> a;
-    Slice<T, TILE_N, B> b;
+    Slice<T, TILE_M, A, TILE_K, true, Tile::DIVIDES_K> a;
+    Slice<T, TILE_N, B, TILE_K, true, Tile::DIVIDES_K> b;
     const Index first_k = left.first_k(batch), end_k = first_k + left.depth();
     auto fetch = [&](Index k) { a.fetch(left, batch, tile.m, epilogue.rows(), k, end_k), b.fetch(right, batch, tile.n, epilogue.columns(), k, end_k); };
 
@@ -37,8 +37,9 @@ template <class Tile, class A, class B, class Epilogue> struct PortableGemm {
 #pragma unroll 1
     for (Index k = first_k, stage = 0; k < end_k; k += TILE_K, stage ^= 1) {
       a.put(left, batch, a_tiles[stage]), b.put(right, batch, b_tiles[stage]);
+      // Before the barrier, or the compiler would put the loads off until the products are nearly done.
+      fetch(Tile::DIVIDES_K ? op_min(k + TILE_K, end_k - TILE_K) : k + TILE_K);
       __syncthreads();
-      fetch(k + TILE_K);
 #pragma unroll
       for (int d = 0; d < TILE_K; ++d)
 #pragma unroll

@@ -14,6 +14,7 @@ from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.product import Problem, Product, typical
 from onnxgpu.codegen.structs import define_part, define_tile
 from onnxgpu.codegen.writer import Block, KernelWriter
+from onnxgpu.ir import algebra
 from onnxgpu.ir.expr import Expr, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.tensor import variables_for
@@ -32,6 +33,7 @@ class Tile:
     thread_rows: int
     lanes: int
     vectors: int
+    k: int = _SLICE_K  # of a slice, for elements of up to 4 bytes
 
     @property
     def rows(self) -> int:
@@ -104,7 +106,7 @@ class PortableGemm(Generator[Tile]):
         batches, rows, columns = map(self.context.guess, (problem.batches, problem.rows, problem.columns))
         lanes = 4 if columns > 32 else 2
         has_room = problem.accumulator.itemsize <= 4 and columns > 64
-        for tile in [Tile(8, lanes, 2)] * has_room + [Tile(4, lanes, 1), Tile(2, lanes, 1)]:
+        for tile in [Tile(8, lanes, 2, 8)] * has_room + [Tile(4, lanes, 1), Tile(2, lanes, 1)]:
             count = batches * -(-rows // tile.rows) * -(-columns // tile.columns)
             if count >= self.context.options.target.multiprocessors and rows > tile.rows // 2:
                 return [tile]
@@ -132,9 +134,11 @@ class PortableGemm(Generator[Tile]):
 
     def launch(self, tile: Tile) -> Launch:
         problem, writer = self.problem, KernelWriter(self.context)
-        define_tile(writer, THREAD_M=tile.thread_rows, VECTORS=tile.vectors)
+        k, depth = tile.k if problem.accumulator.itemsize <= 4 else 8, problem.k // self.product.splits
+        divides_k = depth.low > 0 and algebra.content(depth) % k == 0
+        define_tile(writer, THREAD_M=tile.thread_rows, VECTORS=tile.vectors, K=k, DIVIDES_K=divides_k)
         self._write_operands(writer)
         Epilogue(problem, self.stores, tile.lanes).write(writer)
         blocks = problem.batches * blocks_for(problem.rows, tile.rows) * blocks_for(problem.columns, tile.columns)
         # Two blocks fit in the registers, and each works while the other waits at a barrier.
-        return self.launch_of(writer, tile, blocks, SIDE**2, 2 if problem.accumulator.itemsize <= 4 else 1)
+        return self.launch_of(writer, tile, blocks, SIDE**2, 2 if problem.accumulator.itemsize <= 4 and tile.vectors <= 2 else 1)
