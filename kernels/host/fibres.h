@@ -129,11 +129,13 @@ static void meet(Meeting& meeting, const char* name) {
   if (!release_if_complete(meeting)) await_change(meeting.round, name);
 }
 
+static void leave(Meeting& meeting) { --meeting.expected, release_if_complete(meeting); }
+
+// It never returns, so it has no array: AddressSanitizer's marks around one would outlast the stack.
 static void fibre_entry() {
   BlockState& s = *state;
   s.kernel(s.arguments);
-  Meeting* const meetings[] = {&state_of(0).cluster, &s.block, &s.warps[threadIdx.x / 32]};
-  for (Meeting* meeting : meetings) --meeting->expected, release_if_complete(*meeting);
+  leave(state_of(0).cluster), leave(s.block), leave(s.warps[threadIdx.x / 32]);
   fall_asleep(EXITED);
 }
 
@@ -143,10 +145,16 @@ EXPORTED bool resume_fibres() {
   return !state->failure[0] && pass_turn(*state, &state->caller);
 }
 
+extern "C" void __asan_unpoison_memory_region(const volatile void*, unsigned long);
+
 // Says why the block has not ended, once nothing can run. The text is empty if it has.
 EXPORTED const char* fibre_failure() {
   BlockState& s = *state;
-  if (s.failure[0] || s.block.expected == 0) return s.failure;
+  if (s.block.expected == 0) return s.failure;
+#ifdef __SANITIZE_ADDRESS__
+  __asan_unpoison_memory_region(stacks, 1ul * s.threads * FIBRE_STACK_BYTES);  // the fibres are abandoned
+#endif
+  if (s.failure[0]) return s.failure;
   unsigned length = 0;
   for (unsigned t = 0; t < s.threads && length < sizeof(s.failure) - 200; ++t)
     if (const char* awaited = s.sleeps[t].awaited; awaited && (t == 0 || awaited != s.sleeps[t - 1].awaited)) {

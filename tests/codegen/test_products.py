@@ -15,11 +15,17 @@ from tests.support.tiles import MMA_TILES, WGMMA_TILES, implicit_gemms
 
 MODES = {"float16": (np.float16, "tf32", 4e-3), "tf32": (np.float32, "tf32", 4e-3), "fp32": (np.float32, "fp32", 3e-5)}
 MODES["bfloat16"] = (ml_dtypes.bfloat16, "tf32", 3e-2)
-ON_A_GPU = [("tf32", None), ("tf32", "mma"), ("bfloat16", None), ("bfloat16", "mma"), ("float16", None)]
-ON_TURING = pytest.param("float16", "turing", marks=pytest.mark.slow)
+ON_A_GPU = [("tf32", None), ("tf32", "mma"), ("bfloat16", None), ("bfloat16", "mma")]
+ON_TURING, ON_HOPPER = (pytest.param("float16", tier, marks=pytest.mark.slow) for tier in ("turing", "wgmma"))
 every_mode = pytest.mark.parametrize(
     ("mode", "tier"),
-    [("float16", "mma"), ("fp32", None), ON_TURING, *(pytest.param(*x, marks=pytest.mark.gpu) for x in ON_A_GPU)],
+    [
+        ("float16", "mma"),
+        ("fp32", None),
+        ON_TURING,
+        ON_HOPPER,
+        *(pytest.param(*x, marks=pytest.mark.gpu) for x in ON_A_GPU),
+    ],
     indirect=["tier"],
 )
 every_tier = pytest.mark.parametrize("tier", [None, "mma"], indirect=True)
@@ -33,8 +39,8 @@ def _without_direct_convolutions():
 
 @pytest.fixture
 def tier(request):
-    if request.param in ("mma", "turing"):
-        request.getfixturevalue("tensor_cores")
+    if request.param is not None:
+        request.getfixturevalue("hopper" if request.param == "wgmma" else "tensor_cores")
     return request.param
 
 
@@ -185,7 +191,7 @@ def test_each_gpu_gets_tiles_for_its_own_shared_memory():
         assert least < max(x.kernel.shared_bytes for x in (launch, *launch.variants)) / 1024 <= most
 
 
-@pytest.mark.parametrize("tier", [pytest.param(None, marks=pytest.mark.gpu), "mma"], indirect=True)
+@pytest.mark.parametrize("tier", ["wgmma", "mma"], indirect=True)
 def test_tf32_operands_are_rounded_to_nearest(device, tier):
     """Truncation would make every positive product too small, by about 7e-4 on average."""
     feeds = {"a": np.abs(random(128, 512)), "b": np.abs(random(512, 128))}
