@@ -16,7 +16,7 @@ from onnxgpu.validation.reference import evaluate
 from tests.bundle.support import SCALING, X, members_of, no_compiler, saved
 from tests.custom.simulated_gpu import OK, SimulatedGpu
 from tests.executor.test_control_flow import recurrence
-from tests.ops.test_recurrent_mma import plain
+from tests.ops.test_recurrent_resident import plain
 from tests.support import mock_driver
 from tests.support.graphs import assert_same, model_of, node, random
 from tests.support.subgraphs import i64

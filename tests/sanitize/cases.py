@@ -290,10 +290,11 @@ def _recurrent_layer(op_type, gates, width, **attributes):
     return _one(op_type, random(3, 2, 5), *weights, outputs="y h", hidden_size=width, **attributes)
 
 
-def _recurrent_on_tensor_cores():
+def _resident_recurrent():
     return [
-        Case("recurrent (mma)", *_recurrent_layer("LSTM", 4, 37)),
+        Case("recurrent (resident)", *_recurrent_layer("LSTM", 4, 37)),
         Case("recurrent (cluster)", *_recurrent_layer("GRU", 3, 200, direction="reverse")),
+        Case("recurrent (exact)", *_recurrent_layer("GRU", 3, 150), {"precision": "fp32"}),
         Case("recurrent (streamed)", *_recurrent_layer("LSTM", 4, 650)),
     ]
 
@@ -303,8 +304,8 @@ def _recurrent():
     scales = [np.float32([0.004]), np.int8([0])] * 2
     quantised = _one("DynamicQuantizeLSTM", random(3, 2, 5), *weights, *scales, domain="com.microsoft", hidden_size=70)
     return [
-        Case("recurrent", *_recurrent_layer("LSTM", 4, 37), {"precision": "fp32"}),
-        Case("recurrent", *_recurrent_layer("GRU", 3, 70, direction="reverse"), {"precision": "fp32"}),
+        Case("recurrent", *_recurrent_layer("LSTM", 4, 37), {"tier": "portable"}),
+        Case("recurrent", *_recurrent_layer("GRU", 3, 70, direction="reverse"), {"tier": "portable"}),
         Case("recurrent (quantised)", *quantised),
     ]
 
@@ -388,7 +389,7 @@ GROUPS = {
     "wgmma-direct": lambda: [_direct("wgmma", "direct (warpgroups)", "3x3", lambda x: x.warps.are_grouped)],
     "algebra": _algebra,
     "recurrent": _recurrent,
-    "recurrent-mma": _recurrent_on_tensor_cores,
+    "recurrent-resident": _resident_recurrent,
     "experts": _experts,
     "classical": _classical,
     "copies": _copies,

@@ -15,7 +15,7 @@ from onnxgpu.codegen.backends.wgmma import attention as wgmma_attention
 from onnxgpu.codegen.backends.wgmma import encoded_gemm, tma_attention
 from onnxgpu.codegen.backends.wgmma import gemm as wgmma_gemm
 from onnxgpu.codegen.direct.kernel import DirectConv
-from onnxgpu.ops.recurrent import mma_tiles as recurrent_tiles
+from onnxgpu.ops.recurrent import resident_tiles as recurrent_tiles
 from onnxgpu.planner.schedule import direct
 
 WgmmaTile, MmaAttentionTile, WgmmaAttentionTile = wgmma_gemm.Tile, mma_attention.Tile, wgmma_attention.Tile

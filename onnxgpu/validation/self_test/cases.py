@@ -214,7 +214,7 @@ def _algorithms() -> Iterator[Case]:
     yield _case("determinant", [_node("Det", "x")], matrices)
     weights = _floats("w", 1, 4 * 70, 5) | _floats("r", 1, 4 * 70, 70, scale=0.1)
     layer = _node("LSTM", "x w r", "y h", hidden_size=70)
-    yield _case("recurrent", [layer], _floats("x", 9, 2, 5), weights, precision="fp32")
+    yield _case("recurrent", [layer], _floats("x", 9, 2, 5), weights, precision="fp32", is_for_each_tier=True)
     weights = _floats("w", 1, 4 * 250, 5, scale=0.3) | _floats("r", 1, 4 * 250, 250, scale=0.06)
     layer = _node("LSTM", "x w r", "y h", hidden_size=250)
     yield _case("recurrent on tensor cores", [layer], _floats("x", 9, 3, 5), weights, _ELEVEN_BITS)

@@ -141,4 +141,6 @@ class PortableGemm(Generator[Tile]):
         Epilogue(problem, self.stores, tile.lanes).write(writer)
         blocks = problem.batches * blocks_for(problem.rows, tile.rows) * blocks_for(problem.columns, tile.columns)
         # Two blocks fit in the registers, and each works while the other waits at a barrier.
-        return self.launch_of(writer, tile, blocks, SIDE**2, 2 if problem.accumulator.itemsize <= 4 and tile.vectors <= 2 else 1)
+        return self.launch_of(
+            writer, tile, blocks, SIDE**2, 2 if problem.accumulator.itemsize <= 4 and tile.vectors <= 2 else 1
+        )

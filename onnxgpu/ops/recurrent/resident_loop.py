@@ -1,4 +1,4 @@
-"""The time loop on tensor cores, with weights that stay in a cluster's memory (kernels/operators/recurrent_mma.cuh)."""
+"""The time loop with weights that stay in a cluster's memory (kernels/operators/recurrent_resident.cuh)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.magnitudes import overflows_float16
 from onnxgpu.ir.sizes import current
 from onnxgpu.ir.tensor import Tensor
-from onnxgpu.ops.recurrent import mma_tiles
+from onnxgpu.ops.recurrent import resident_tiles
 from onnxgpu.ops.recurrent.layer_source import start_kernel
 from onnxgpu.ops.recurrent.recurrence import Recurrence
 from onnxgpu.plan.data import Launch
@@ -23,11 +23,11 @@ from onnxgpu.plan.options import Options
 
 
 @dataclass(frozen=True)
-class MmaLoop:
+class ResidentLoop:
     layer: Recurrence
     element: DType
     instructions: WarpInstructions
-    tile: mma_tiles.Tile
+    tile: resident_tiles.Tile
 
     def arranged_weights(self) -> Tensor:
         """Returns each thread's fragments. K is shuffled within a slice, so that its two words of B are adjacent."""
@@ -46,8 +46,9 @@ class MmaLoop:
         tile, work, batch = self.tile, self.tile.work, self.layer.projected.extents[1]
         clusters = scalar.minimum(batch, scalar.maximum((batch + tile.rows - 1) // tile.rows, tile.least_clusters))
         in_registers, in_shared, in_flight = tile.placement
-        writer = start_kernel(call, self.layer, operands, writes_sequence, is_quick=True)
+        writer = start_kernel(call, self.layer, operands, writes_sequence, is_quick=not work.is_exact)
         writer.define_constants(
+            IS_EXACT=work.is_exact,
             THREADS=32 * tile.warps,
             CLUSTER=tile.cluster,
             UNITS=tile.units,
@@ -64,7 +65,7 @@ class MmaLoop:
         writer.define_sizes(rows=(batch + clusters - 1) // scalar.maximum(clusters, 1))
         writer.text.line(f"using Element = {cpp.storage_type(self.element)};")
         self.instructions.choose(writer)
-        writer.text.line('#include "recurrent_mma.cuh"')
+        writer.text.line('#include "recurrent_resident.cuh"')
         launch = writer.launch(
             "recurrent",
             clusters * work.directions * tile.cluster,
@@ -79,8 +80,7 @@ class MmaLoop:
         return [launch]
 
 
-def _element(weights: Tensor, precision: str) -> DType | None:
-    """Returns the type in which tensor cores may multiply, if the precision allows any."""
+def _tensor_core_element(weights: Tensor, precision: str) -> DType | None:
     if weights.dtype is not FLOAT32:
         return weights.dtype if weights.dtype.is_float else None
     if precision == "fp32":
@@ -88,14 +88,17 @@ def _element(weights: Tensor, precision: str) -> DType | None:
     return FLOAT16 if precision == "fp16" and not overflows_float16(weights) else FLOAT32
 
 
-def mma_loop_for(layer: Recurrence, options: Options) -> MmaLoop | None:
-    """Returns the layer's loop on tensor cores, if the GPU has them for its type and a cluster can take its units."""
-    element, target = _element(layer.weights, options.precision), options.target
-    instructions = next(filter(None, (x.instructions for x in backends.candidates(element, options))), None)
-    if element is None or instructions is None:
+def resident_loop_for(layer: Recurrence, options: Options) -> ResidentLoop | None:
+    """Returns the layer's loop if the GPU has tensor cores, though float32 may not use them, and a cluster fits it."""
+    element, target = _tensor_core_element(layer.weights, options.precision), options.target
+    able = [x.instructions for x in backends.candidates(element, options) if x.instructions]
+    if is_exact := not able and layer.weights.dtype is FLOAT32:
+        element, able = FLOAT32, [x.instructions for x in backends.usable(target, options.tier_limit) if x.instructions]
+    if element is None or not able:
         return None
+    instructions = able[0]
     _, batch, directions, gates, width = layer.projected.shape
-    work = mma_tiles.Workload(
+    work = resident_tiles.Workload(
         int(width),
         int(gates),
         1 + (layer.cell.early_gates < layer.cell.GATES),
@@ -103,8 +106,9 @@ def mma_loop_for(layer: Recurrence, options: Options) -> MmaLoop | None:
         current(batch),
         isinstance(batch, int),
         element.itemsize,
+        is_exact,
         instructions.shared_bytes(target),
         target.multiprocessors,
         target.largest_cluster,
     )
-    return next((MmaLoop(layer, element, instructions, tile) for tile in mma_tiles.tiles_for(work)), None)
+    return next((ResidentLoop(layer, element, instructions, tile) for tile in resident_tiles.tiles_for(work)), None)

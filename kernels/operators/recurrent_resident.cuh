@@ -1,7 +1,7 @@
-// The time loop of a recurrent layer on tensor cores. A cluster of CLUSTER blocks, which may be one, takes one direction
-// of up to ROWS sequences through all their steps. Each block owns UNITS hidden units and keeps their weights throughout.
+// The time loop of a recurrent layer whose weights stay on the chip. A cluster of CLUSTER blocks, which may be one, takes
+// one direction of up to ROWS sequences through all their steps. Each block owns UNITS hidden units and their weights.
 //
-// A step has a product, in which the weights are the A operand and the sequences the columns. A warp multiplies 16 units
+// A step has a product, in which the weights are mma.sync's A and the sequences the columns. A warp multiplies 16 units
 // of every gate by one of PARTS parts of K, in SLICES of 32 bytes. Its first slices are in registers, the next in shared
 // memory, and any others come from L2 each time. Then each thread advances CELLS cells, each one unit of one sequence,
 // and the new hidden state goes to the shared memory of every block. A GRU that resets early does all that twice a step.
@@ -14,6 +14,7 @@
 constexpr int WARPS = THREADS / 32, GROUPS = UNITS / 16, COLUMN_TILES = (ROWS + 7) / 8, CELLS = (ROWS * UNITS + THREADS - 1) / THREADS;
 constexpr int PER_CHUNK = 16 / sizeof(Element), DEPTH = PARTS * SLICES * 2 * PER_CHUNK, HELD_SLICES = SLICES_IN_REGISTERS + SLICES_IN_SHARED;
 constexpr int VECTOR_PITCH = (PARTS * SLICES | 1) * 2 * PER_CHUNK;  // an odd number of slices, so that rows fall in different banks
+constexpr bool ROUNDS_TO_TF32 = is_same<Element, float> && !IS_EXACT;
 
 using Fragment = Packed<uint32, 4>;
 
@@ -30,14 +31,75 @@ static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
 DEVICE Fragment fetch_fragment(const Fragment* from) {
   Fragment fragment = *from;
 #pragma unroll
-  for (int i = 0; i < 4 && is_same<Element, float>; ++i) fragment.items[i] = to_tf32(fragment.items[i]);
+  for (int i = 0; i < 4 && ROUNDS_TO_TF32; ++i) fragment.items[i] = to_tf32(fragment.items[i]);
   return fragment;
 }
 
 DEVICE Element as_operand(Value x) {
-  if constexpr (is_same<Element, float>) x = bit_cast<float>(to_tf32(bit_cast<uint32>(x)));
+  if constexpr (ROUNDS_TO_TF32) x = bit_cast<float>(to_tf32(bit_cast<uint32>(x)));
   return encode<Element>(x);
 }
+
+// The two words of a slice of a vector that go with the thread's fragments.
+DEVICE Packed<uint32, 2> words_of(const Element* vector, int slice) {
+  return load<2>(reinterpret_cast<const uint32*>(vector) + (threadIdx.x / 32 / GROUPS * SLICES + slice) * 8 + threadIdx.x % 4 * 2);
+}
+
+DEVICE float& partial_of(SharedMemory& memory, int gate, int row, bool is_lower) {
+  return memory.partials[threadIdx.x / 32 / GROUPS][gate][row][threadIdx.x / 32 % GROUPS * 16 + is_lower * 8 + threadIdx.x % 32 / 4];
+}
+
+// A warp's sums for the gates from FIRST up to LAST, on tensor cores.
+template <int FIRST, int LAST> struct MmaSums {
+  float sums[GATES][COLUMN_TILES][4] = {};
+
+  DEVICE void add(const Element (*vectors)[VECTOR_PITCH], int slice, const Fragment* fragments) {
+#pragma unroll
+    for (int tile = 0; tile < COLUMN_TILES; ++tile) {
+      const int row = 8 * tile + threadIdx.x % 32 / 4;
+      const auto b = words_of(vectors[8 * tile + 8 <= ROWS ? row : op_min(row, ROWS - 1)], slice);
+#pragma unroll
+      for (int gate = FIRST; gate < LAST; ++gate) Instructions::mma<Element, Element>(sums[gate][tile], fragments[gate].items, b[0], b[1]);
+    }
+  }
+
+  DEVICE void write(SharedMemory& memory) const {
+#pragma unroll
+    for (int gate = FIRST; gate < LAST; ++gate)
+#pragma unroll
+      for (int i = 0; i < 4 * COLUMN_TILES; ++i)
+        if (const int row = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; row < ROWS) partial_of(memory, gate, row, i / 2 % 2) = sums[gate][i / 4][i % 4];
+  }
+};
+
+// The same in exact float32. Four adjacent threads each have a quarter of K, for the same upper and lower unit.
+template <int FIRST, int LAST> struct ExactSums {
+  float sums[GATES][ROWS][2] = {};
+
+  DEVICE void add(const Element (*vectors)[VECTOR_PITCH], int slice, const Fragment* fragments) {
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      const auto b = words_of(vectors[row], slice);
+#pragma unroll
+      for (int gate = FIRST; gate < LAST; ++gate)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[gate][row][i % 2] += bit_cast<float>(fragments[gate][i]) * bit_cast<float>(b[i / 2]);
+    }
+  }
+
+  DEVICE void write(SharedMemory& memory) const {
+    auto swapped = [](float x, int distance) { return bit_cast<float>(__shfl_xor_sync(~0u, bit_cast<uint32>(x), distance)); };
+    const bool is_lower = threadIdx.x % 2;
+#pragma unroll
+    for (int gate = FIRST; gate < LAST; ++gate)
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        const float upper = sums[gate][row][0], lower = sums[gate][row][1];
+        const float half = (is_lower ? lower : upper) + swapped(is_lower ? upper : lower, 1), total = half + swapped(half, 2);
+        if (threadIdx.x % 4 < 2) partial_of(memory, gate, row, is_lower) = total;
+      }
+  }
+};
 
 // A warp's part of the weights.
 struct WarpWeights {
@@ -53,17 +115,8 @@ struct WarpWeights {
 
   // Leaves in `partials` the product of a vector with the gates from FIRST up to LAST.
   template <int FIRST, int LAST> DEVICE void multiply(SharedMemory& memory, int buffer) const {
-    const int warp = threadIdx.x / 32, part = warp / GROUPS, down = threadIdx.x % 32 / 4, across = threadIdx.x % 4;
-    float sums[GATES][COLUMN_TILES][4] = {};
-    auto add = [&](int slice, const Fragment* fragments) {
-#pragma unroll
-      for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-        const Element* row = memory.vectors[buffer][8 * tile + 8 <= ROWS ? 8 * tile + down : op_min(8 * tile + down, ROWS - 1)];
-        const auto b = load<2>(reinterpret_cast<const uint32*>(row) + (part * SLICES + slice) * 8 + 2 * across);
-#pragma unroll
-        for (int gate = FIRST; gate < LAST; ++gate) Instructions::mma<Element, Element>(sums[gate][tile], fragments[gate].items, b[0], b[1]);
-      }
-    };
+    typename Either<IS_EXACT, ExactSums<FIRST, LAST>, MmaSums<FIRST, LAST>>::type sums;
+    auto add = [&](int slice, const Fragment* fragments) { sums.add(memory.vectors[buffer], slice, fragments); };
 #pragma unroll 1
     for (int first = HELD_SLICES; STREAMS && first < SLICES; first += SLICES_IN_FLIGHT) {
       Fragment fragments[SLICES_IN_FLIGHT][GATES];
@@ -83,12 +136,7 @@ struct WarpWeights {
       if (i < SLICES_IN_REGISTERS) add(i, in_registers[i]);
       if (i < SLICES_IN_SHARED) add(SLICES_IN_REGISTERS + i, fragments);
     }
-#pragma unroll
-    for (int gate = FIRST; gate < LAST; ++gate)
-#pragma unroll
-      for (int i = 0; i < 4 * COLUMN_TILES; ++i)
-        if (const int row = i / 4 * 8 + 2 * across + i % 2; row < ROWS)
-          memory.partials[part][gate][row][warp % GROUPS * 16 + i / 2 % 2 * 8 + down] = sums[gate][i / 4][i % 4];
+    sums.write(memory);
   }
 };
 

@@ -1,13 +1,14 @@
-"""Recurrent layers on tensor cores, in one block and across a cluster. The host device emulates both."""
+"""Recurrent layers with resident weights, in one block and across a cluster. The host device emulates both."""
 
 import dataclasses
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from onnxgpu.devices.toolchain.compilers import Nvrtc
-from onnxgpu.ops.recurrent import mma_tiles
+from onnxgpu.ops.recurrent import resident_tiles
 from onnxgpu.validation.reference import evaluate, evaluate_with_onnxruntime
 from tests.ops.lone_node import Fixed
 from tests.ops.single_node import Single, either, seeds
@@ -63,7 +64,7 @@ def test_options_across_a_cluster(device, hopper, cell, seed):
 @pytest.mark.parametrize(("cell", "tier"), [("LSTM", "mma"), ("GRU", "turing")])
 def test_options_in_one_block(device, tensor_cores, cell, tier):
     with recurrent_tile(units=48, parts=2):
-        check(drawn(Draw(5), cell, np.float16, batch=19, width=37), device, "mma", tier=tier)
+        check(drawn(Draw(5), cell, np.float16, batch=19, width=37), device, "resident", tier=tier)
 
 
 @pytest.mark.slow
@@ -100,6 +101,13 @@ def test_one_plan_serves_batches_beyond_what_its_clusters_hold(device, hopper):
     assert counts[-1] <= counts[1] + 1
 
 
+@pytest.mark.parametrize("cell", ["GRU", pytest.param("LSTM", marks=pytest.mark.slow)])
+def test_exact_float32_stays_exact(device, hopper, cell):
+    with recurrent_tile(units=32, parts=2, rows=3), launched() as kernels:
+        drawn(Draw(7), cell, np.float32, steps=6, batch=8, width=75).check(device, 2e-5)
+    assert {"recurrent (exact)", "recurrent (cluster)"} <= set().union(*map(kinds_of, kernels))
+
+
 @pytest.mark.slow
 def test_a_cluster_of_16_blocks(device, hopper):
     with recurrent_tile(units=16):
@@ -127,9 +135,9 @@ def recurrent_kernel(case, arch, **options):
     [
         (np.float32, "sm_90a", "tf32", 64, "float"),
         (np.float32, "sm_90a", "fp16", 64, "float16"),
-        (np.float32, "sm_90a", "fp32", 64, None),
+        (np.float32, "sm_90a", "fp32", 64, "exact"),
         (np.float64, "sm_90a", "tf32", 64, None),
-        (np.float32, "sm_75", "tf32", 64, None),
+        (np.float32, "sm_75", "tf32", 64, "exact"),
         (np.float16, "sm_75", "tf32", 64, "float16"),
         (np.float16, "sm_70", "tf32", 64, None),
         (np.float16, "sm_86", "tf32", 300, None),
@@ -137,7 +145,8 @@ def recurrent_kernel(case, arch, **options):
 )
 def test_tensor_cores_take_only_what_the_precision_and_the_gpu_allow(dtype, arch, precision, width, element):
     source = recurrent_kernel(plain("LSTM", 3, 2, width, dtype), arch, precision=precision).source
-    assert f"using Element = {element};" in source if element else "recurrent_mma" not in source
+    found = "exact" if "IS_EXACT = true" in source else next(iter(re.findall(r"using Element = (\w+)", source)), None)
+    assert found == element
 
 
 @pytest.mark.slow
@@ -149,6 +158,7 @@ def test_tensor_cores_take_only_what_the_precision_and_the_gpu_allow(dtype, arch
         ("GRU", 1, 1024, np.float16, "sm_120"),
         ("RNN", 64, 256, np.float32, "sm_86"),
         ("LSTM", 4, 128, np.float16, "sm_75"),
+        ("LSTM", 100, 128, np.float32, "sm_75"),
     ],
 )
 def test_no_weights_are_spilled(op_type, batch, width, dtype, arch):
@@ -157,9 +167,9 @@ def test_no_weights_are_spilled(op_type, batch, width, dtype, arch):
 
 
 def test_every_tile_places_each_slice_once_and_within_its_memory():
-    work = mma_tiles.Workload(0, 4, 1, 2, 40, True, 2, 227 << 10, 132, 8)
+    work = resident_tiles.Workload(0, 4, 1, 2, 40, True, 2, False, 227 << 10, 132, 8)
     for width, gates, itemsize in zip(range(1, 2048, 29), [1, 3, 4] * 24, [2, 4] * 36, strict=False):
-        tiles = mma_tiles.tiles_for(dataclasses.replace(work, width=width, gates=gates, itemsize=itemsize))
+        tiles = resident_tiles.tiles_for(dataclasses.replace(work, width=width, gates=gates, itemsize=itemsize))
         assert tiles
         for tile in tiles:
             in_registers, in_shared, in_flight = tile.placement
@@ -180,4 +190,8 @@ def test_every_tile_places_each_slice_once_and_within_its_memory():
     ],
 )
 def test_many_clusters_and_steps(device, cell, batch, width, dtype):
-    check(drawn(Draw(width), cell, dtype, steps=40, batch=batch, width=width, direction="bidirectional"), device, "mma")
+    check(
+        drawn(Draw(width), cell, dtype, steps=40, batch=batch, width=width, direction="bidirectional"),
+        device,
+        "resident",
+    )

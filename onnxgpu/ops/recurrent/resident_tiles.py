@@ -10,6 +10,7 @@ from onnxgpu.plan.options import PORTABLE_CLUSTER
 
 _MOST_WARPS = 16
 _ROW_COUNTS = (8, 16, 24, 32, 48, 64)
+_EXACT_ROW_COUNTS = (1, 2, 4, 8)
 _OTHER_REGISTERS = 36  # for addresses and the cell's arithmetic
 _FRAGMENT_BYTES = 512
 
@@ -29,6 +30,7 @@ class Workload:
     batch: int
     has_fixed_batch: bool
     itemsize: int
+    is_exact: bool  # whether float32 is multiplied without the tensor cores
     shared_bytes: int  # that a block may use
     multiprocessors: int
     largest_cluster: int
@@ -36,7 +38,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's part of a layer. kernels/operators/recurrent_mma.cuh explains the terms."""
+    """A block's part of a layer. kernels/operators/recurrent_resident.cuh explains the terms."""
 
     work: Workload
     units: int
@@ -74,7 +76,8 @@ class Tile:
     @property
     def _spare_registers(self) -> int:
         limit, gates = min(255, 512 // _ceil_div(self.warps, 4) // 8 * 8), self.work.gates
-        return limit - _OTHER_REGISTERS - 4 * gates * _ceil_div(self.rows, 8) - self._cells * (gates + 7)
+        sums = 2 * (gates + 2) * self.rows if self.work.is_exact else 4 * gates * _ceil_div(self.rows, 8)
+        return limit - _OTHER_REGISTERS - sums - self._cells * (gates + 7)
 
     @property
     def fits(self) -> bool:
@@ -119,13 +122,14 @@ class Tile:
 
     def cycles(self) -> float:
         """Returns an estimate of the time of one step of the whole batch."""
-        work, (_, in_shared, _) = self.work, self.placement
+        work, (_, in_shared, in_flight) = self.work, self.placement
         clusters = min(work.batch, max(self.least_clusters, _ceil_div(work.batch, self.rows)))
-        rows, column_tiles = _ceil_div(work.batch, clusters), _ceil_div(self.rows, 8)
-        products = self.slices * max(_ceil_div(self.warps, 4) * work.gates * column_tiles * 8, 24 * work.products)
+        rows = _ceil_div(work.batch, clusters)
+        column_tiles, issue = (self.rows, 5) if work.is_exact else (_ceil_div(self.rows, 8), 8)
+        products = self.slices * max(_ceil_div(self.warps, 4) * work.gates * column_tiles * issue, 24 * work.products)
         loads = (in_shared * self._slice_bytes + self.warps * self.slices * column_tiles * 256 * work.products) / 128
         blocks = min(clusters, self.resident_clusters) * self.cluster * work.directions
-        streaming = self.streamed_bytes / min(48, 2500 / blocks)
+        streaming = self.streamed_bytes / min(48, 2500 / blocks, in_flight * self._slice_bytes / 600)
         cells = _ceil_div(rows * self.units, 32 * self.warps) * (120 + 4 * self.parts * work.gates)
         exchange = 300 + rows * work.width * work.itemsize / 16 if self.cluster > 1 else 0
         step = max(products, loads) + streaming + work.products * (100 + 4 * self.warps + cells + exchange)
@@ -142,8 +146,11 @@ def _tiles(work: Workload) -> Iterator[Tile]:
         tile = Tile(work, units, parts, 1)
         if tile.warps > _MOST_WARPS or (parts > 1 and tile.slices < 2):
             continue
-        spread, unit = _ceil_div(work.batch, tile.resident_clusters), 1 if work.has_fixed_batch else 8
-        for rows in {unit * _ceil_div(min(x, work.batch), unit) for x in (*_ROW_COUNTS, min(spread, _ROW_COUNTS[-1]))}:
+        # A free batch may grow, and spare columns cost the tensor cores little.
+        counts = _EXACT_ROW_COUNTS if work.is_exact else _ROW_COUNTS
+        unit = 1 if work.has_fixed_batch else 2 if work.is_exact else 8
+        spread = min(_ceil_div(work.batch, tile.resident_clusters), counts[-1])
+        for rows in {unit * _ceil_div(min(x, work.batch), unit) for x in (*counts, spread)}:
             yield replace(tile, rows=rows)
 
 
