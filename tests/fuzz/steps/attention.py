@@ -52,6 +52,34 @@ def gated_product(b):
     epilogue(b)
 
 
+@step("attention")
+def long_attention(b):
+    """Enough queries for wgmma, and keys for several steps and for a key range."""
+    heads, size = b.random.choice([1, 4]), b.random.choice([8, 8, 10, 24])
+    queries, lengths = b.random.choice([33, 49, 70, 140]), (49, 64, 132, 264, 301)
+    keys = b.some_free_size(lengths) if b.free_size and b.chance(0.5) else b.random.choice(lengths)
+    query, key, value = (b.fresh([1, heads, n, size], is_weight=False) for n in (queries, keys, keys))
+    scores = _scores(b, query, key)
+    if isinstance(keys, int) and b.chance(0.7):
+        scores = b.add("Add", scores, _by_distance(b, heads, queries, keys), is_pooled=False)
+    b.add("MatMul", _weights(b, _masked(b, scores)), value)
+    epilogue(b)
+
+
+def _by_distance(b, heads, queries, keys):
+    """A window, or a bias that is gathered from a table or from activations."""
+    distances = np.arange(keys) - np.arange(queries)[:, None]
+    near, offset = b.random.choice([9, 70, 200]), b.random.randint(0, keys - queries) if keys > queries else 0
+    match b.random.choice(["window", "table", "activations"]):
+        case "window":
+            return b.constant(np.where(abs(distances - offset) < near + max(queries - keys, 0), 0, -np.inf), b.float)
+        case "table":
+            rows = _inner(b, "Gather", b.fresh([17, heads]), b.constant(distances.clip(-8, 8)))
+            return _inner(b, "Transpose", rows, perm=[2, 0, 1])
+    indices = b.constant(np.broadcast_to(distances.clip(-8, 8), (heads, queries, keys)))
+    return _inner(b, "GatherElements", b.fresh([heads, queries, 17], is_weight=False), indices, axis=2)
+
+
 def _inner(b, op_type, *inputs, **attributes):
     """Seldom read again, since that prevents the fusion."""
     return b.add(op_type, *inputs, is_pooled=b.chance(0.08), **attributes)
