@@ -7,10 +7,10 @@ using FragmentSoftmax = OnlineSoftmax<float, 4, true>;
 
 constexpr float TOLERATED_RISE = 4;  // of a score over its row's shift, which saves most rescalings
 
-// 2 to a power of under 128, to a relative 1e-4. It leaves the special function unit, a softmax's bottleneck, to others.
+// 2 to a power, to a relative 1e-4. It leaves the special function unit, a softmax's bottleneck, to others.
 DEVICE float polynomial_exp2(float power) {
   constexpr float ROUNDER = 0x1.8p23f;  // whose sum with a number has the nearest integer in its low bits
-  const float x = op_max(power, -127.0f), rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+  const float x = op_min(op_max(power, -127.0f), 127.0f), rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
   const float y = ((0.05500893f * fraction + 0.24221097f) * fraction + 0.69328293f) * fraction + 1;
   return bit_cast<float>(bit_cast<uint32>(y) + (bit_cast<uint32>(rounded) << 23));
 }
@@ -20,7 +20,7 @@ DEVICE float polynomial_exp2(float power) {
 template <int ROWS> struct RunningSoftmax {
   static constexpr float NEAR = 1024;  // up to which a shift may be scaled apart from the scores, at no cost in digits
   FragmentSoftmax rows[ROWS];
-  bool is_far = false;
+  bool is_far = false, is_settled = false;  // the second: whether every row has a shift that is near
 
   DEVICE RunningSoftmax() {
 #pragma unroll
@@ -58,19 +58,63 @@ template <int ROWS> struct RunningSoftmax {
 
   // Turns the scores into weights, as a rule with one multiply-add and one power of 2 each. Of every 16, so many take the polynomial.
   template <int POLYNOMIAL_SHARE = 0, int COUNT> DEVICE void weigh(float (&scores)[COUNT], float scale) {
-    auto row_of = [](int i) { return i / (2 * COUNT / ROWS) * 2 + i / 2 % 2; };
+    float totals[ROWS];
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) totals[r] = rows[r].total;
+    if (is_far) subtract_shifts(scores, scale);
+    exponentiate<POLYNOMIAL_SHARE>(scores, totals, scores, scale);
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) rows[r].total = totals[r];
+  }
+
+  // Does all of the above, and encodes the weights in pairs. But it first tries the shifts as they are, which saves looking
+  // for the tops, and keeps the result unless a row's sum shows that a weight may be too large.
+  template <class Element, int POLYNOMIAL_SHARE, int COUNT, class Shrink>
+  DEVICE bool weigh_hopefully(uint32 (&weights)[COUNT / 2], float (&scores)[COUNT], float scale, Shrink shrink) {
+    constexpr float LARGEST_SUM = 4096;
+    bool has_risen = false;
+#pragma unroll 1
+    for (bool is_careful = !is_settled;; is_careful = true) {
+      if (is_careful) {
+        float tops[ROWS];
+        find_tops(tops, scores, scale);
+        has_risen = rise(tops, shrink);
+        bool lacks_score = false;
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) lacks_score |= rows[r].largest == FragmentSoftmax::minus_infinity();
+        is_settled = !__any_sync(~0u, is_far || lacks_score);
+        if (is_far) subtract_shifts(scores, scale);
+      }
+      float powers[COUNT], sums[ROWS] = {};
+      exponentiate<POLYNOMIAL_SHARE>(powers, sums, scores, scale);
+#pragma unroll
+      for (int i = 0; i < COUNT / 2; ++i) weights[i] = encode_pair<Element>(powers[2 * i], powers[2 * i + 1]);
+      bool is_too_large = false;
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) is_too_large |= !(sums[r] <= LARGEST_SUM);
+      if (__any_sync(~0u, is_too_large && !is_careful)) continue;
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) rows[r].total += sums[r];
+      return has_risen;
+    }
+  }
+
+  template <int COUNT> static DEVICE int row_of(int i) { return i / (2 * COUNT / ROWS) * 2 + i / 2 % 2; }
+
+  template <int COUNT> DEVICE void subtract_shifts(float (&scores)[COUNT], float scale) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) scores[i] = rounded_product(scores[i], scale) - rows[row_of<COUNT>(i)].shift();
+  }
+
+  template <int POLYNOMIAL_SHARE, int COUNT> DEVICE void exponentiate(float (&weights)[COUNT], float (&sums)[ROWS], const float (&scores)[COUNT], float scale) {
     float offsets[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) offsets[r] = is_far ? 0 : -LOG2_E * rows[r].shift();
-    if (is_far) {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) scores[i] = rounded_product(scores[i], scale) - rows[row_of(i)].shift();
-    }
     const float factor = is_far ? LOG2_E : scale * LOG2_E;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const float power = scores[i] * factor + offsets[row_of(i)];
-      rows[row_of(i)].total += scores[i] = i * POLYNOMIAL_SHARE % 16 < POLYNOMIAL_SHARE ? polynomial_exp2(power) : quick_exp2(power);
+      const float power = scores[i] * factor + offsets[row_of<COUNT>(i)];
+      sums[row_of<COUNT>(i)] += weights[i] = i * POLYNOMIAL_SHARE % 16 < POLYNOMIAL_SHARE ? polynomial_exp2(power) : quick_exp2(power);
     }
   }
 

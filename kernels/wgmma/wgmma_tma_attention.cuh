@@ -251,8 +251,15 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     multiply_keys(scores, own);
     if (HAS_VALUES) multiply_values(own);
     pass_turn(own.warp / 4);
-    wgmma_wait<HAS_VALUES>();
+    wgmma_wait<HAS_VALUES && !Tile::IS_HOPEFUL>();
     pin_registers(scores);
+    const uint32 spent = own.at.empty();
+    own.at.advance();
+    auto end_products = [&] {
+      if (HAS_VALUES) pin_registers(own.outputs), pin_registers(own.weights);
+      release(spent);
+    };
+    if (Tile::IS_HOPEFUL) end_products();
     if (Tile::HOLDS_QUERIES ? starts_job : count <= KEYS) release(own.round.empty());
 
     if (is_clear) {
@@ -272,22 +279,25 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     }
     const RunningSoftmax<2> finished = own.softmax;
     if (starts_job) own.softmax = {};
-    float tops[2], decays[2] = {};
     const float scale = is_clear ? score.scale() : 1;
-    own.softmax.find_tops(tops, scores, scale);
-    const bool has_risen = own.softmax.rise(tops, [&](int r, float decay) { decays[r] = decay; });
-    own.softmax.template weigh<Tile::POLYNOMIAL_SHARE>(scores, scale);
-
-    // ptxas would move the wait for the values' product above the exponentials, but for this loop between them.
-    const uint32 spent = own.at.empty();
-    pin_registers(scores);
-    own.at.advance();
-    wait_phase(own.at.full(), own.at.phase);
-    wgmma_wait<0>();
-    if (HAS_VALUES) pin_registers(own.outputs), pin_registers(own.weights);
-    release(spent);
+    float decays[2] = {};
+    auto note_decay = [&](int r, float decay) { decays[r] = decay; };
+    bool has_risen;
+    if constexpr (Tile::IS_HOPEFUL) {
+      has_risen = own.softmax.template weigh_hopefully<Element, Tile::POLYNOMIAL_SHARE>(own.weights, scores, scale, note_decay);
+      wait_phase(own.at.full(), own.at.phase);
+    } else {
+      float tops[2];
+      own.softmax.find_tops(tops, scores, scale);
+      has_risen = own.softmax.rise(tops, note_decay);
+      own.softmax.template weigh<Tile::POLYNOMIAL_SHARE>(scores, scale);
+      pin_registers(scores);
+      wait_phase(own.at.full(), own.at.phase);  // but for this loop, ptxas would move the next wait above the exponentials
+      wgmma_wait<0>();
+      end_products();
 #pragma unroll
-    for (int i = 0; i < OWN_KEYS; ++i) own.weights[i] = encode_pair<Element>(scores[2 * i], scores[2 * i + 1]);
+      for (int i = 0; i < OWN_KEYS; ++i) own.weights[i] = encode_pair<Element>(scores[2 * i], scores[2 * i + 1]);
+    }
     if (HAS_VALUES && starts_job) {
       finish_job(Round{own.round.number - 1}.job(), own.outputs, finished.rows);
 #pragma unroll

@@ -63,7 +63,7 @@ def test_keys_beyond_a_range_may_hold_nan_and_a_range_may_be_empty(device, use_t
     assert (y[is_empty] == 0).all()
 
 
-@pytest.mark.parametrize("tile", [TmaAttentionTile(2, 32), None], ids=str)
+@pytest.mark.parametrize("tile", [TmaAttentionTile(2, 32), TmaAttentionTile(2, 32, is_hopeful=True), None], ids=str)
 def test_huge_scores_that_keep_rising_pick_the_best_key(device, use_tile, tile):
     if tile:
         use_tile(tile)

@@ -40,6 +40,7 @@ class Tile:
     takes_turns: bool = True
     polynomial_share: int = 0  # of every 16 exponentials
     blocks_per_sm: int = 1
+    is_hopeful: bool = False  # that no maximum rises. Such a softmax is shorter, but overlaps no product of its own
 
     @property
     def rows(self) -> int:
@@ -58,6 +59,7 @@ class Tile:
 
     def __str__(self) -> str:
         notes = " ping-pong" * (self.takes_turns and self.warpgroups > 1) + " held queries" * self.holds_queries
+        notes += " hopeful" * self.is_hopeful
         share = f" {self.polynomial_share}/16 polynomial" * bool(self.polynomial_share)
         return f"{self.rows}x{self.keys} {self.warpgroups}wg TMA{notes}{share} {self.blocks_per_sm}/SM"
 
@@ -68,6 +70,7 @@ TILES = (
     Tile(3, 128),
     Tile(3, 96),
     Tile(2, 96),
+    Tile(2, 96, is_hopeful=True),
     Tile(2, 64),
     Tile(2, 32),
     Tile(1, 32),
@@ -160,6 +163,7 @@ class TmaAttention(AttentionGenerator[Tile]):
             QUERY_STAGES=query_stages,
             HOLDS_QUERIES=tile.holds_queries,
             TAKES_TURNS=tile.takes_turns and tile.warpgroups > 1,
+            IS_HOPEFUL=tile.is_hopeful,
             POLYNOMIAL_SHARE=tile.polynomial_share,
             PRODUCER_REGISTERS=tile.registers[0],
             CONSUMER_REGISTERS=tile.registers[1],
