@@ -7,7 +7,7 @@
 // does. Otherwise each thread reads the octets of A that it needs.
 //
 // Tile has the constants. Operands has the weights, fetch_constants(), fetch_inputs(), add_terms() and octet_of_a(), in
-// which k counts octets. onnxgpu/codegen/epilogue.py describes Epilogue.
+// which k counts octets. onnxgpu/codegen/epilogue describes Epilogue.
 #pragma once
 #include "packed_weights.cuh"
 

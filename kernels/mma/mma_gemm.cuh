@@ -3,9 +3,10 @@
 // WARPS_K warps share a part: they take turns within each step, and at the end add up their sums in a fixed order.
 //
 // Tile has the constants. Operands has the element types A and B, steps(), first_step(), stored_columns(), chunk_of_a()
-// and either chunk_of_b() or encoded weights(), which the threads decode instead. onnxgpu/codegen/epilogue.py describes
+// and either chunk_of_b() or encoded weights(), which the threads decode instead. onnxgpu/codegen/epilogue describes
 // Epilogue.
 #pragma once
+#include "quads.cuh"
 #include "row_copies.cuh"
 #include "tile_decoder.cuh"
 #include "tile_order.cuh"
@@ -58,8 +59,12 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
     DEVICE bool has(int band) { return vector(band) * LANES < epilogue.columns(); }
     DEVICE auto fetch_columns(int band) { return epilogue.fetch_columns(batch, has(band) ? vector(band) : 0); }
 
-    DEVICE auto fetch_elements(int band, int own_row) {
-      return epilogue.fetch_elements(batch, op_min<Index>(row(own_row), epilogue.rows() - 1), has(band) ? vector(band) : 0);
+    DEVICE Index live_row(int own_row) { return op_min<Index>(row(own_row), epilogue.rows() - 1); }
+    DEVICE auto fetch_elements(int band, int own_row) { return epilogue.fetch_elements(batch, live_row(own_row), has(band) ? vector(band) : 0); }
+
+    DEVICE void sum_rows(EpilogueRow<Epilogue> (&rows)[OWN_ROWS]) {
+#pragma unroll
+      for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, batch, live_row(r)), rows[r].sum(epilogue, batch, live_row(r));
     }
   };
 
@@ -127,6 +132,8 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
 #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) elements[band][r] = place.fetch_elements(band, r);
     }
+    EpilogueRow<Epilogue> rows[OWN_ROWS];
+    if (Tile::SUMS_EARLY && warp_k == 0) place.sum_rows(rows);
 
     finish_copies(ring);
     Instructions::wait_for_copies<STAGES - 2>();
@@ -166,6 +173,7 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
       return;
     }
 
+    if (!Tile::SUMS_EARLY) place.sum_rows(rows);
     constexpr int IN_FLIGHT = OWN_ROWS < 4 ? OWN_ROWS : 4;  // rows whose reads start together
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
@@ -178,8 +186,8 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
         for (int r = first; r < first + IN_FLIGHT; ++r) {
           Accumulator values[LANES];
           take_vector<Operands::B_IS_PACKED>(values, sums[r / 2], r % 2, band);
-          if (place.has(band) && place.row(r) < epilogue.rows())
-            epilogue.finish(batch, place.row(r), place.vector(band), values, columns[band], elements[band][r]);
+          const bool is_live = place.has(band) && place.row(r) < epilogue.rows();
+          rows[r].finish(epilogue, is_live, batch, place.row(r), place.vector(band), values, columns[band], elements[band][r]);
         }
       }
     }

@@ -2,7 +2,7 @@
 // and each thread accumulates THREAD_M rows by VECTORS vectors of the result.
 //
 // Tile has the constants. A and B are the operands' readers (slices.cuh), and A has depth() and first_k(): a block's
-// part of K. onnxgpu/codegen/epilogue.py describes Epilogue.
+// part of K. onnxgpu/codegen/epilogue describes Epilogue.
 #pragma once
 #include "slices.cuh"
 #include "tile_order.cuh"

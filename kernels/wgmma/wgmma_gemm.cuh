@@ -9,8 +9,9 @@
 // are added in float32. Each run but the first is summed a piece at a time, as registers hold only one more piece.
 //
 // Tile has the constants and the instruction, multiply(). Operands has steps(), the number of steps along K, the tensor
-// maps, and copy_a(), copy_b() and prefetch_b(). onnxgpu/codegen/epilogue.py describes Epilogue.
+// maps, and copy_a(), copy_b() and prefetch_b(). onnxgpu/codegen/epilogue describes Epilogue.
 #pragma once
+#include "quads.cuh"
 #include "unaligned_rows.cuh"
 
 template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
@@ -201,12 +202,21 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
 #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) elements[band % AHEAD][r] = epilogue.fetch_elements(tile.batch, has_row(r) ? row(r) : 0, n);
     };
+    EpilogueRow<Epilogue> rows[OWN_ROWS];
+    auto sum_rows = [&] {
+#pragma unroll
+      for (int r = 0; r < OWN_ROWS; ++r) rows[r].sum(epilogue, tile.batch, has_row(r) ? row(r) : 0);
+    };
+#pragma unroll
+    for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, tile.batch, has_row(r) ? row(r) : 0);
 #pragma unroll
     for (int band = 0; band < EARLY; ++band) fetch(band);
+    if (!Tile::SUMS_LATE) sum_rows();
 
     Accumulators accumulators;
     main_loop(accumulators, pipe, warpgroup, round);
 
+    if (Tile::SUMS_LATE) sum_rows();
 #pragma unroll
     for (int band = EARLY; band < AHEAD; ++band) fetch(band);
 #pragma unroll
@@ -215,8 +225,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       for (int r = 0; r < OWN_ROWS; ++r) {
         Accumulator values[LANES];
         take_vector<Operands::B_IS_PACKED>(values, accumulators[r / 2], r % 2, band);
-        if (has_band(band) && has_row(r))
-          epilogue.finish(tile.batch, row(r), vector(band), values, columns[band % AHEAD], elements[band % AHEAD][r]);
+        rows[r].finish(epilogue, has_band(band) && has_row(r), tile.batch, row(r), vector(band), values, columns[band % AHEAD], elements[band % AHEAD][r]);
       }
       if (band + AHEAD < BANDS) fetch(band + AHEAD);
     }
@@ -240,6 +249,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
     bool is_live[PER_THREAD];
     ColumnValues columns[PER_THREAD];
     ElementValues elements[PER_THREAD];
+    EpilogueRow<Epilogue> own_rows[PER_THREAD];
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
       const uint32 slot = threadIdx.x + i * CONSUMERS, number = rank * OWNED_VECTORS + slot, piece = number / CONSUMERS;
@@ -248,7 +258,10 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       is_live[i] = slot < OWNED_VECTORS && rows[i] < epilogue.rows() && vectors[i] * LANES < epilogue.columns();
       columns[i] = epilogue.fetch_columns(tile.batch, is_live[i] ? vectors[i] : 0);
       elements[i] = epilogue.fetch_elements(tile.batch, is_live[i] ? rows[i] : 0, is_live[i] ? vectors[i] : 0);
+      own_rows[i].fetch(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
     }
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) own_rows[i].sum(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
 
     Accumulators accumulators;
     main_loop(accumulators, pipe, warpgroup, 0);
@@ -267,12 +280,12 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
 
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
-      if (!is_live[i]) continue;
+      if (Epilogue::USES_QUADS ? threadIdx.x + i * CONSUMERS >= OWNED_VECTORS : !is_live[i]) continue;
       Accumulator values[LANES] = {};
 #pragma unroll
       for (int plane = 0; plane < SPLIT_K * LANES / 4; ++plane)
         add_from_shared(values + plane % (LANES / 4) * 4, pipe.partials() + plane * PLANE_BYTES + (threadIdx.x + i * CONSUMERS) * 16);
-      epilogue.finish(tile.batch, rows[i], vectors[i], values, columns[i], elements[i]);
+      own_rows[i].finish(epilogue, is_live[i], tile.batch, rows[i], vectors[i], values, columns[i], elements[i]);
     }
   }
 

@@ -96,6 +96,10 @@ class FewRowsProduct(PackedProduct):
         super().__init__(a, weights, form, prologue)
         self.most_rows = most_rows
 
+    @property
+    def has_quads(self) -> bool:
+        return False
+
 
 def prologue_variables(a: Tensor) -> Index:
     """Returns the row and the position along K."""

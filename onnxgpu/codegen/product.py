@@ -82,6 +82,13 @@ class Product(Contraction):
         split.splits, split.outputs = count, []
         return split
 
+    def with_a(self, a: Tensor) -> Self:
+        """Returns a product of another A that has no result yet."""
+        product = self.in_splits(self.splits)
+        product.operands = (a, *self.operands[1:])
+        product.inputs = tuple(dict.fromkeys(a if x is self.operands[0] else x for x in self.inputs))
+        return product
+
     def element_of(self, operand: int) -> DType:
         """Returns an operand's type in memory. Bytes may be of one kind on one side and of another on the other."""
         return self.element if self.element.is_float and self.element.itemsize > 1 else self.operands[operand].dtype
@@ -101,6 +108,11 @@ class Product(Contraction):
         """Whether each even column ends in one thread with the next, so that the epilogue may read both."""
         is_plain = self.packing is not None and self.window is None and self.splits == 1
         return is_plain and self.outputs[0].shape[self.column_axis] % PAIRED_COLUMNS == 0
+
+    @property
+    def has_quads(self) -> bool:
+        """Whether four adjacent threads finish each band of a row, so that the epilogue may sum along it."""
+        return self.packing is not None and self.packing.lanes > 1 and self.window is None and self.splits == 1
 
     def contiguous_axes(self, operand: int) -> tuple[int, ...]:
         """Returns an operand's axes of which one should be contiguous, or must be for tensor cores."""

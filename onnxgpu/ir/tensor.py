@@ -149,6 +149,10 @@ class Concat(Map):
         self.parts, self.axis = tuple(parts), axis
 
 
+class Pinned(Map):
+    """A Map that its readers never recompute, so that it can join the kernel of what it reads."""
+
+
 class Interleaved(Map):
     """A `matrix` with its columns reordered: in each block of twice `distance`, those of the two halves take turns."""
 

@@ -13,6 +13,7 @@ from onnxgpu.planner.passes.donation import update_donated
 from onnxgpu.planner.passes.early_quantizers import move_quantizers
 from onnxgpu.planner.passes.few_queries import split_keys
 from onnxgpu.planner.passes.few_rows import use_few_rows_kernels
+from onnxgpu.planner.passes.folded_norms import fold_norms
 from onnxgpu.planner.passes.long_scans import split_long_scans
 from onnxgpu.planner.passes.masked_keys import skip_masked_keys
 from onnxgpu.planner.passes.projections import merge_projections
@@ -25,6 +26,7 @@ from onnxgpu.planner.schedule.aliasing import share_buffers
 from onnxgpu.planner.schedule.cache_writes import fuse_cache_writes
 from onnxgpu.planner.schedule.direct import use_direct_convolutions
 from onnxgpu.planner.schedule.layout import lay_out
+from onnxgpu.planner.schedule.quad_sums import move_sums_into_epilogues
 from onnxgpu.planner.segment_ir import SegmentIR
 from onnxgpu.planner.verifier import Verifier
 
@@ -43,12 +45,14 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "bias_tables": lambda ir: tabulate_biases(ir.graph, ir.assumptions),
     "masked_keys": lambda ir: skip_masked_keys(ir.graph, ir.assumptions),
     "split_k": lambda ir: split_long_products(ir.graph, ir.context),
+    "folded_norms": lambda ir: fold_norms(ir.graph, ir.options),
     "long_scans": lambda ir: split_long_scans(ir.graph),
     "tied_weights": lambda ir: share_packed_tables(ir.graph),
     "inline": SegmentIR.inline,
     "fuse": SegmentIR.fuse,
     "aliasing": share_buffers,
     "cache_writes": fuse_cache_writes,
+    "quad_sums": move_sums_into_epilogues,
     "layout": lambda ir: lay_out(ir.groups, ir.aliases, ir.destinations, ir.in_memory, ir.context, ir.constant_key),
     "direct": use_direct_convolutions,
 }

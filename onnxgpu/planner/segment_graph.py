@@ -38,15 +38,18 @@ class SegmentGraph:
         """Makes the tensor a copy of `equal`, whose new ancestors do its work and that of `absorbed`."""
         copy = Map(equal[equal.variables])
         copy.outputs.append(tensor)
-        sources = sorted({tensor, *absorbed}, key=lambda x: x.serial or 0, reverse=True)
-        origins = [name for source in sources for name in self.origins(source)]
+        self.note_origins(copy.inputs, (tensor, *absorbed))
         self._replaced[tensor], self._origins[tensor] = copy, ()
         self.redefined[tensor], self._order = equal, None
-        pending = list(copy.inputs)
+
+    def note_origins(self, tensors: Iterable[Tensor], absorbed: Sequence[Tensor]) -> None:
+        """Notes that new tensors, and their new ancestors, do the work of the `absorbed` ones."""
+        sources = sorted(set(absorbed), key=lambda x: x.serial or 0, reverse=True)
+        origins, pending = [name for source in sources for name in self.origins(source)], list(tensors)
         while pending:
             source = pending.pop()
             if source.serial is None and source not in self._origins:
-                source.origin, self._origins[source] = tensor.origin, origins
+                source.origin, self._origins[source] = absorbed[0].origin, origins
                 pending.extend(source.primitive.inputs)
 
     def replace(self, tensor: Tensor, definition: Primitive) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from onnxgpu.codegen.attention import PRODUCTS, Attention, score_variables
+from onnxgpu.codegen.epilogue.quads import BAND_SUM, ROW_SUM
 from onnxgpu.codegen.product import SUMS, Product
 from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import BOOL, INDEX
@@ -121,7 +122,8 @@ class Verifier:
         values = [x for member in group.members.values() for x in (member.value, *member.position)]
         values += [x for reduction in group.reductions for x in reduction.values]
         totals = [x.attr for reduction in group.reductions for x in reduction.results]
-        self._check_expressions(values, owner, (*group.rows, *group.columns), SUMS, *totals)
+        parts = [x.args[1] for value in values for x in value.variables if x.op == "held" and x.attr == ROW_SUM]
+        self._check_expressions(values, owner, (*group.rows, *group.columns, *parts), SUMS, BAND_SUM, ROW_SUM, *totals)
         for load in loads_in((*values, *(group.anchor.expressions if group.anchor else ()))):
             _require(load.attr in group.inputs, load.attr, "is read by a kernel that does not list it as an input")
         for tensor, member in group.members.items():

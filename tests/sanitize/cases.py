@@ -20,6 +20,7 @@ from tests.ops.ml import forests
 from tests.ops.ml import support as classical
 from tests.planner.test_attention import heads, masked_attention
 from tests.planner.test_column_pairs import gated, turned
+from tests.planner.test_folded_norms import perceptrons
 from tests.planner.test_quantized_products import E4M3, codes, qdq
 from tests.support import decoders
 from tests.support.graphs import model_of, node, random
@@ -132,7 +133,8 @@ def _few_rows():
 def _epilogues(tier):
     """Rows and columns that fill no tile."""
     options = {"tier": tier}
-    return [Case(f"{tier} (pairs)", *build, options) for build in (gated(70, hidden=44), turned(37, "stacked"))]
+    cases = [Case(f"{tier} (pairs)", *build, options) for build in (gated(70, hidden=44), turned(37, "stacked"))]
+    return [*cases, Case(f"{tier} (band sums), {tier} (row sums)", *perceptrons(37, is_first=False, width=96), options)]
 
 
 def _encoded(tier):

@@ -20,6 +20,8 @@ VARIANTS = {
     "unaligned rows": ("wgmma mma turing", r"int LANES = 1;"),
     "few rows": ("mma turing", r"few_rows_gemm"),
     "prologue": ("mma", r"TOTALS = [12];"),
+    "band sums": ("wgmma mma turing", r"band_sum0"),
+    "row sums": ("wgmma mma turing", r"row_sum0"),
     "pairs": ("wgmma mma turing", r"sums\[2 \* \w+ \+ 1\]"),
     "encoded": ("wgmma mma turing", r"EncodedWeights<"),
     "warps along K": ("mma turing direct", r"WARPS_K = [2-8];"),

@@ -21,7 +21,7 @@ from onnxgpu.ir.sizes import flatten, unflatten, volume
 from onnxgpu.ir.tensor import Concat, Index, Interleaved, MatMul, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
-from onnxgpu.planner.passes.following_maps import FollowingMaps
+from onnxgpu.planner.matching.following_maps import FollowingMaps
 from onnxgpu.planner.passes.tiers import is_few, matmul_element, options_for_product
 from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph

@@ -18,6 +18,7 @@ from onnxgpu.ir.tensor import (
     Extension,
     Index,
     Map,
+    Pinned,
     Primitive,
     Reduce,
     Scatter,
@@ -139,7 +140,7 @@ class _Inliner:
         return size if not isinstance(primitive, Attention) else current(primitive.score_count)
 
     def _should_inline(self, tensor: Tensor, definition: Map, uses: _Uses) -> bool:
-        if definition.is_kept or tensor in self.roots:
+        if definition.is_kept or isinstance(definition, Pinned) or tensor in self.roots:
             return False
         if any(use.is_operand for use in uses.values()):
             is_only_operand = all(isinstance(stage.primitive, Product) for stage, _ in uses)

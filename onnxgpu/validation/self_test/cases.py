@@ -120,6 +120,14 @@ def _direct_convolutions() -> Case:
     return _case("direct convolution", nodes, images, weights, _ELEVEN_BITS, is_for_each_tier=True)
 
 
+def _folded_norm() -> Case:
+    weights = _floats("w", 224, 224, dtype=HALF, scale=0.06) | _floats("gain", 224, dtype=HALF)
+    nodes = [_node("MatMul", "x w", "p"), _node("LayerNormalization", "p gain gain", "n"), _node("MatMul", "n w", "q")]
+    nodes.append(_node("Add", "n q"))
+    feeds = _floats("x", 150, 224, dtype=HALF)
+    return _case("GEMM, folded norm", nodes, feeds, weights, _ELEVEN_BITS, is_for_each_tier=True)
+
+
 def _products() -> Iterator[Case]:
     yield _linear("GEMM, float16", 300, HALF, _ELEVEN_BITS, is_for_each_tier=True)
     yield _linear("GEMM, bfloat16, free rows", 77, BRAIN, _EIGHT_BITS, dynamic=("x",))
@@ -136,6 +144,7 @@ def _products() -> Iterator[Case]:
     yield _four_bits("GEMM, 4-bit, few rows", 3)
     yield _gate("GEMM, gated", 150, is_for_each_tier=True)
     yield _gate("GEMM, gated, few rows", 3)
+    yield _folded_norm()
 
     images, pads = _floats("x", 2, 40, 19, 21, dtype=HALF), [1] * 4
     weights = _floats("w", 72, 40, 3, 3, dtype=HALF, scale=0.05)

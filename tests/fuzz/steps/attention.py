@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.fuzz.builder import require
 from tests.fuzz.steps.common import broadcastable, least, partner, step
 from tests.fuzz.steps.products import columns_for, epilogue
 
@@ -78,6 +79,22 @@ def _by_distance(b, heads, queries, keys):
             return _inner(b, "Transpose", rows, perm=[2, 0, 1])
     indices = b.constant(np.broadcast_to(distances.clip(-8, 8), (heads, queries, keys)))
     return _inner(b, "GatherElements", b.fresh([heads, queries, 17], is_weight=False), indices, axis=2)
+
+
+@step("product", 2)
+def norm_between_products(b):
+    first = b.pick("f", range(2, 5))
+    width = b.random.choice([64, 64, 96, 160])
+    require(max(values[first].size for values in b.runs) * width <= b.most_terms)
+    x, gain = _linear(b, first, width), b.fresh([width], between=(b.random.choice([-2, 0.5]), 2), is_weight=True)
+    if b.chance(0.5):
+        normed = _inner(b, "LayerNormalization", x, gain, *(b.fresh([width]) for _ in range(b.chance(0.7))))
+    else:
+        mean = _inner(b, "ReduceMean", _inner(b, "Mul", x, x), b.constant([-1]))
+        root = _inner(b, "Sqrt", _inner(b, "Add", mean, b.constant(0.01, b.dtype(x))))
+        normed = _inner(b, "Mul", _inner(b, "Div", x, root), gain)
+    b.add("Add", b.random.choice([x, normed, b.fresh([width])]), _linear(b, normed, width))
+    epilogue(b)
 
 
 def _inner(b, op_type, *inputs, **attributes):

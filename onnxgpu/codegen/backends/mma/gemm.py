@@ -113,7 +113,9 @@ class MmaGemm(WarpGenerator[Tile]):
             work.resident_blocks(tile, stages),
         )
         early_registers = epilogue.registers(tile.warp_rows // 8) * tile.warp_columns // (4 * problem.lanes)
-        has_room = work.registers(tile) + early_registers + 16 <= min(224, 2048 // (resident * tile.warps))
+        room = min(224, 2048 // (resident * tile.warps)) - work.registers(tile) - 16
+        row_registers = len(epilogue.quads.row_values) * tile.warp_rows // 8
+        has_room = early_registers + row_registers <= room
         self._write_operands(writer, steps)
         define_tile(
             writer,
@@ -128,6 +130,7 @@ class MmaGemm(WarpGenerator[Tile]):
             SHARED_BYTES=shared_bytes,
             REFILLS=bool(steps.high >= stages),
             FETCHES_EARLY=problem.lanes > 1 and early_registers <= _MOST_EARLY_REGISTERS and has_room,
+            SUMS_EARLY=row_registers <= room,
             M_RUNS_FIRST=work.columns > work.rows,
         )
         epilogue.write(writer)

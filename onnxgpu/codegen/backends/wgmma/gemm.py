@@ -10,14 +10,13 @@ from onnxgpu.codegen.backends.wgmma.gemm_costs import estimate
 from onnxgpu.codegen.backends.wgmma.gemm_tiles import TILES, Tile, Workload
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
 from onnxgpu.codegen.epilogue import Epilogue
-from onnxgpu.codegen.group import CodegenContext, Store, reads_in
+from onnxgpu.codegen.group import CodegenContext, Store
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.product import Problem, Product, typical
 from onnxgpu.codegen.structs import define_struct
 from onnxgpu.codegen.writer import KernelWriter
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.traverse import walk
 from onnxgpu.plan.data import Launch
 
 _CYCLES_PER_MICROSECOND = 1755
@@ -42,8 +41,6 @@ class WgmmaGemm(Generator[Tile]):
         super().__init__(context, problem, expressions, stores)
         self.operands = self.operands_type(problem, expressions)
         self.epilogue = Epilogue(problem, stores, problem.lanes)
-        values = [store.value for store in self.epilogue.stores]
-        moved = [read.attr for read in reads_in(values) if problem.row in read.variables] + [x.storage for x in stores]
         self.work = Workload(
             context.guess(problem.batches),
             typical(context, problem.rows),
@@ -55,8 +52,8 @@ class WgmmaGemm(Generator[Tile]):
             self.operands.b_is_n_major,
             self.operands.steps.is_const,
             self.operands.row_stride is None,
-            sum(storage.dtype.itemsize for storage in moved),
-            sum(8 if x.op in ("erf", "tanh", "exp", "div") else 1 for x in walk(values) if x.dtype.is_float and x.args),
+            self.epilogue.element_bytes,
+            self.epilogue.element_operations,
             self._run_steps(),
         )
 
@@ -66,7 +63,7 @@ class WgmmaGemm(Generator[Tile]):
 
     def _free_registers(self, tile: Tile) -> tuple[int, int]:
         """Returns how many registers are left for what the epilogue loads: during the main loop, and after it."""
-        free = tile.register_limit - tile.accumulators
+        free = tile.register_limit - tile.accumulators - len(self.epilogue.quads.row_values) * 2 * tile.slabs
         return free - max(
             _SPARE_REGISTERS, _MAIN_LOOP_REGISTERS + tile.run_registers(self.work)
         ), free - _SPARE_REGISTERS
@@ -92,7 +89,16 @@ class WgmmaGemm(Generator[Tile]):
     def _write_tile(self, writer: KernelWriter, tile: Tile) -> None:
         problem, work = self.problem, self.work
         band_registers, bands = max(1, self.epilogue.registers(2 * tile.slabs)), tile.columns // (4 * work.lanes)
-        early, ahead = (max(0, min(free // band_registers, bands)) for free in self._free_registers(tile))
+        (during, after), parts = self._free_registers(tile), 2 * tile.slabs * self.epilogue.quads.row_registers
+        # Nothing hides the wait for a row's terms in a later round, unless they are added after the main loop.
+        has_rounds = tile.count(work) > self.context.options.target.multiprocessors * tile.blocks_per_sm
+        sums_late = (
+            has_rounds
+            and not tile.ping_pong
+            and parts > 0
+            and parts + self.epilogue.registers(2 * tile.slabs) <= during
+        )
+        early, ahead = (max(0, min(free // band_registers, bands)) for free in (during - parts * sums_late, after))
         is_striped = work.columns * work.steps * work.k_bytes > _STRIPED_WEIGHT_BYTES
         with define_struct(
             writer,
@@ -110,6 +116,7 @@ class WgmmaGemm(Generator[Tile]):
             MULTICAST=tile.multicast,
             STRIPE=2048 // tile.cluster_rows if is_striped else 1,
             EARLY=early,
+            SUMS_LATE=sums_late,
             AHEAD=max(1, ahead),
             DIVIDES_M=algebra.content(problem.rows) % tile.cluster_rows == 0,
             DIVIDES_N=algebra.content(problem.columns) % tile.columns == 0,

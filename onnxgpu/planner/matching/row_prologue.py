@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen.packed_weights import INPUT, TOTAL, prologue_variables
@@ -29,7 +29,7 @@ class Prologue:
 
 
 @dataclass(frozen=True)
-class _Function:
+class RowFunction:
     """A value in terms of constants, one element of one tensor, and sums of such values along that element's row."""
 
     value: Expr
@@ -38,18 +38,19 @@ class _Function:
     absorbed: tuple[Tensor, ...] = ()  # the tensors on the way that depend on a sum
 
 
-class _Tracer:
-    """Follows an operand back for as long as it is a function of one tensor's row."""
+class Tracer:
+    """Follows an operand back for as long as it is a function of one tensor's row, or until `stops_at` a tensor."""
 
-    def __init__(self, graph: SegmentGraph, a: Tensor) -> None:
+    def __init__(self, graph: SegmentGraph, a: Tensor, stops_at: Callable[[Tensor], bool] = lambda _: False) -> None:
+        self.stops_at = stops_at
         self.graph, self.a, self.variables = graph, a, prologue_variables(a)
         self.terms: dict[Expr, Expr] = {}  # what each placeholder sums
-        self._known: dict[Expr, _Function | None] = {}
+        self._known: dict[Expr, RowFunction | None] = {}
 
-    def of_load(self, load: Expr, steps: int = 0) -> _Function | None:
+    def of_load(self, load: Expr, steps: int = 0) -> RowFunction | None:
         if load not in self._known:
             is_aligned = self._is_at(load, flatten(self.variables, self.a.extents), volume(self.a.extents))
-            itself = _Function(load, load) if is_aligned and load.dtype.compute is FLOAT32 else None
+            itself = RowFunction(load, load) if is_aligned and load.dtype.compute is FLOAT32 else None
             self._known[load] = self._of_definition(load, steps) or itself
         return self._known[load]
 
@@ -58,16 +59,16 @@ class _Tracer:
         extents = load.attr.extents
         return load.args[0] is TRUE and volume(extents) is size and flatten(load.args[1:], extents) is offset
 
-    def _of_definition(self, load: Expr, steps: int) -> _Function | None:
+    def _of_definition(self, load: Expr, steps: int) -> RowFunction | None:
         tensor, (row, k) = load.attr, self.variables
-        if self.graph.is_given(tensor) or steps > MOST_STEPS or load.args[0] is not TRUE:
+        if self.graph.is_given(tensor) or steps > MOST_STEPS or load.args[0] is not TRUE or self.stops_at(tensor):
             return None
         source = self.graph.definition(tensor)
         if isinstance(source, Map) and not source.is_kept:
             found = self._of_value(substitute(source.value, tensor.variables, load.args[1:]), steps)
             if found is None or not found.totals:
                 return found
-            return _Function(found.value, found.source, found.totals, (*found.absorbed, tensor))
+            return RowFunction(found.value, found.source, found.totals, (*found.absorbed, tensor))
         if not isinstance(source, Reduce) or source.combiner != simple_combiner("add", FLOAT32):
             return None
         extents = [x.extent for x in source.over]
@@ -79,10 +80,10 @@ class _Tracer:
             return None
         total = held(f"sum of {len(self.terms)}", FLOAT32, row)
         self.terms[total] = found.value
-        return _Function(total, found.source, (*found.totals, total), (*found.absorbed, tensor))
+        return RowFunction(total, found.source, (*found.totals, total), (*found.absorbed, tensor))
 
-    def _of_value(self, value: Expr, steps: int) -> _Function | None:
-        parts: dict[Expr, _Function] = {}
+    def _of_value(self, value: Expr, steps: int) -> RowFunction | None:
+        parts: dict[Expr, RowFunction] = {}
         for load in loads_in((value,)):
             if not load.attr.is_constant:
                 if (part := self.of_load(load, steps + 1)) is None:
@@ -96,12 +97,12 @@ class _Tracer:
             return None
         totals = dict.fromkeys(x for part in parts.values() for x in part.totals)
         absorbed = dict.fromkeys(x for part in parts.values() for x in part.absorbed)
-        return _Function(value, sources.pop(), tuple(totals), tuple(absorbed))
+        return RowFunction(value, sources.pop(), tuple(totals), tuple(absorbed))
 
 
 def prologue_for(graph: SegmentGraph, a: Tensor, consumers: Mapping[Tensor, Sequence[Primitive]]) -> Prologue | None:
     """Returns the norm that computes a product's operand, if only products read it, so that it then needs no launch."""
-    tracer = _Tracer(graph, a)
+    tracer = Tracer(graph, a)
     found = tracer.of_load(a.plain_load(tracer.variables))
     if found is None or not 0 < len(found.totals) <= MOST_TOTALS:
         return None

@@ -10,6 +10,8 @@ and three functions, in which `n` counts vectors of `LANES` adjacent columns:
 The loads are apart from `finish` so that a template can start them early. An epilogue that reads both columns of a
 pair, as a gate does, has at least two lanes. Templates need know no more of it.
 If the template goes on to work with one of the values, `finish` also gives it that, in a last parameter `float* kept`.
+
+An epilogue that `USES_QUADS` sums along its rows. A template runs it through kernels/common/quads.cuh.
 """
 
 from __future__ import annotations
@@ -17,7 +19,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxgpu.codegen import cpp
-from onnxgpu.codegen.group import Store
+from onnxgpu.codegen.epilogue.quads import Quads
+from onnxgpu.codegen.group import Store, reads_in
 from onnxgpu.codegen.lanes import Lanes, PairLanes
 from onnxgpu.codegen.product import SUMS, Problem
 from onnxgpu.codegen.structs import define_part
@@ -64,9 +67,12 @@ class Epilogue:
         _, column = self.lanes.spread("n", problem.columns // 2 if self.is_paired else problem.columns)
         is_whole = algebra.content(problem.columns) % self.width == 0
         self.is_inside = TRUE if is_whole else column < problem.columns
-        self.stores = (_placed_in_pairs if self.is_paired else _placed)(problem, stores, column)
+        placed = (_placed_in_pairs if self.is_paired else _placed)(problem, stores, column)
+        self.quads = Quads(placed, self.lanes, problem.row)
+        self.stores = self.quads.stores
         self.kept = [] if kept is None else [substitute(kept, problem.result.variables, problem.position(column))]
-        reads = self.lanes.fetchable([*(store.value for store in self.stores), *self.kept], not is_whole)
+        self.values = [*(store.value for store in self.stores), *self.kept, *(x for _, x in self.quads.band_terms)]
+        reads = self.lanes.fetchable(self.values, not is_whole)
         self.column_reads = [read for read in reads if problem.row not in read.variables]
         self.element_reads = [read for read in reads if problem.row in read.variables]
 
@@ -77,20 +83,39 @@ class Epilogue:
         )
         return (column_bytes + rows * element_bytes) // 4
 
+    @property
+    def element_bytes(self) -> int:
+        """How many bytes it reads and writes for each element of the product."""
+        reads = [read.attr for read in reads_in(self.values) if self.problem.row in read.variables]
+        return sum(x.dtype.itemsize for x in (*reads, *(x.storage for x in self.stores))) >> self.is_paired
+
+    @property
+    def element_operations(self) -> int:
+        """About how many instructions it takes for each element of the product."""
+        nodes = [x for x in walk(self.values) if x.dtype.is_float and x.args and (self.lanes.vary(x) or not self.quads)]
+        return sum(8 if x.op in ("erf", "tanh", "exp", "div") else 1 for x in nodes) >> self.is_paired
+
     def write(self, writer: KernelWriter, name: str = "Epilogue") -> None:
         problem, lanes = self.problem, self.lanes
         sizes = {"batches": problem.batches, "rows": problem.rows, "columns": problem.columns}
-        with define_part(writer, name, sizes, LANES=self.width) as part:
+        if self.quads:
+            writer.text.line('#include "quads.cuh"')
+        with define_part(writer, name, sizes, LANES=self.width, USES_QUADS=bool(self.quads)) as part:
             part.line(f"using Accumulator = {cpp.value_type(problem.accumulator)};")
             fetched = lanes.define_fetch(part, "Column", "Index batch, Index n", self.column_reads)
             fetched |= lanes.define_fetch(part, "Element", "Index batch, Index m, Index n", self.element_reads)
+            if self.quads:
+                self.quads.write_row_functions(part)
+            more = ", const RowValues& row, bool is_live" * bool(self.quads) + ", float* kept" * len(self.kept)
             header = (
                 "DEVICE void finish(Index batch, Index m, Index n, const Accumulator* sums, "
-                f"const ColumnValues& columns, const ElementValues& elements{', float* kept' * len(self.kept)})"
+                f"const ColumnValues& columns, const ElementValues& elements{more})"
             )
             sums = {SUMS: "sums[{lane}]"} | {x: f"sums[2 * {{lane}} + {side}]" for side, x in enumerate(_SIDES)}
             with part.nested(header, sums) as body:
                 body.fetched.update(fetched)
+                if self.quads:
+                    self.quads.write_band_sums(body)
                 for value in self.kept:
                     with lanes.loop(body, [value], self.is_inside) as lane:
                         lane.line(f"kept[lane] = {lane.value(value)};")

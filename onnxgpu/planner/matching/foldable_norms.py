@@ -1,0 +1,218 @@
+"""Finds the norms that stand between products, and whose folding into those saves a launch and costs no accuracy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxgpu.codegen.epilogue.quads import QUAD
+from onnxgpu.codegen.packed_weights import PackedProduct, prologue_variables
+from onnxgpu.codegen.product import Product
+from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
+from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.magnitudes import magnitude_of
+from onnxgpu.ir.sizes import flatten, unflatten, volume
+from onnxgpu.ir.tensor import Constant, Map, MatMul, Tensor
+from onnxgpu.ir.traverse import loads_in, substitute
+from onnxgpu.plan.options import Options
+from onnxgpu.planner.matching.norms import Norm, as_norm, unrounded, values_along
+from onnxgpu.planner.matching.row_prologue import RowFunction, Tracer
+from onnxgpu.planner.segment_graph import SegmentGraph
+
+MOST_BANDS = 256  # of a row, which four threads add up
+# In float16, gains under the largest by more than these ratios would cost small activations their last digits.
+LEAST_TYPICAL_GAIN, LEAST_UNDONE_GAIN = 2**-6, 2**-5
+MOST_MEAN = 4.0  # in standard deviations, of the rows that are rounded to TF32 with their means
+
+
+def _is_in_place(load: Expr, tensor: Tensor) -> bool:
+    source = load.attr
+    is_same_size = load.args[0] is TRUE and volume(source.extents) is volume(tensor.extents)
+    return is_same_size and flatten(load.args[1:], source.extents) is flatten(tensor.variables, tensor.extents)
+
+
+@dataclass
+class Fold:
+    """A norm of a product's epilogue `x`, with the products that read it and the tensors that it is made of."""
+
+    x: Tensor
+    norm: Norm
+    band: int  # how many columns that product's quads have
+    products: list[Product] = field(default_factory=list)
+    tensors: dict[Tensor, None] = field(default_factory=dict)
+    residuals: list[Tensor] = field(default_factory=list)  # the norm's results that a later epilogue adds
+    is_undone: bool = False  # whether x's other readers divide the gain out again, so that only one copy is stored
+
+
+class FoldFinder:
+    """It looks at the graph as it is at first, so all folds must be found before any is made."""
+
+    def __init__(self, graph: SegmentGraph, options: Options) -> None:
+        self.graph, self.options, self.consumers = graph, options, graph.consumers()
+        self.order = {primitive: number for number, primitive in enumerate(graph.primitives())}
+        self.epilogues: dict[Tensor, Product] = {}  # the product in whose kernel each can be computed
+        for primitive in self.order:
+            if isinstance(primitive, Product) and primitive.has_quads and not primitive.is_constant:
+                self.epilogues[primitive.outputs[0]] = primitive
+            elif type(primitive) is Map and not self.epilogues.keys().isdisjoint(primitive.inputs):
+                self._note_epilogue(primitive)
+
+    def _note_epilogue(self, definition: Map) -> None:
+        tensor, known = definition.outputs[0], self.epilogues
+        product = max((known[x] for x in definition.inputs if x in known), key=self.order.__getitem__)
+
+        def is_ready(load: Expr) -> bool:
+            if known.get(load.attr) is product:
+                return _is_in_place(load, tensor)
+            return load.attr.is_constant or self.order.get(self.graph.definition(load.attr), 0) <= self.order[product]
+
+        if all(map(is_ready, definition.loads)):
+            known[tensor] = product
+
+    def _is_part_of_a_norm(self, tensor: Tensor) -> bool:
+        """Returns whether it only copies, casts or squares another."""
+        definition = self.graph.definition(tensor)
+        if not isinstance(definition, Map):
+            return False
+        value = unrounded(definition.value)
+        return (
+            unrounded(value.args[0]) if value.op == "mul" and value.args[0] is value.args[1] else value
+        ).op == "load"
+
+    def _as_norm(self, a: Tensor, load: Expr) -> tuple[RowFunction, Norm] | None:
+        """Returns the norm that a load is, which is written in the variables of the operand `a`."""
+        tracer = Tracer(self.graph, a, lambda x: x in self.epilogues and not self._is_part_of_a_norm(x))
+        function = tracer.of_load(load)
+        norm = as_norm(function, tracer.terms, tracer.variables[1]) if function and function.totals else None
+        return (function, norm) if function and norm else None
+
+    def _traced(self, a: Tensor, tensor: Tensor) -> tuple[RowFunction, Norm] | None:
+        """Returns the norm of an epilogue that a tensor with the elements of the operand `a` is."""
+        position = unflatten(flatten(prologue_variables(a), a.extents), tensor.extents)
+        found = self._as_norm(a, tensor.plain_load(position)) if volume(tensor.extents) is volume(a.extents) else None
+        return found if found and found[0].source.attr in self.epilogues else None
+
+    def _band(self, x: Tensor) -> int:
+        packing = self.epilogues[x].packing
+        assert packing is not None
+        return QUAD * packing.lanes
+
+    def _suits(self, x: Tensor, norm: Norm, product: Product) -> bool:
+        producer, gains = self.epilogues[x], np.abs(norm.gain)
+        bands, rest = divmod(len(gains), self._band(x))
+        if producer.outputs[0].shape[-1] != len(gains) or rest or not 1 < bands <= MOST_BANDS or not gains.any():
+            return False
+        if isinstance(product, PackedProduct) and (norm.is_centred or norm.shift.any()):
+            return False
+        if product.element is FLOAT16 and np.median(gains) < LEAST_TYPICAL_GAIN * gains.max():
+            return False
+        # The operand keeps its mean, so it must be no narrower than x would be stored.
+        is_halved = self.options.precision == "fp16" and product.element is FLOAT16 and not magnitude_of(x).is_wide
+        is_as_wide = x.dtype is product.element or (x.dtype is FLOAT32 and is_halved)
+        is_rounded_further = norm.is_centred and product.element is FLOAT32
+        return is_as_wide and (not is_rounded_further or self._has_small_means(x, product.operands[0]))
+
+    def _has_small_means(self, x: Tensor, a: Tensor) -> bool:
+        """Returns whether x is a sum of a product, constants and an earlier norm, which all have small means."""
+        producer, (row, k) = self.epilogues[x], prologue_variables(a)
+        terms, mean, spread = [x.plain_load(unflatten(flatten((row, k), a.extents), x.extents))], 0.0, 0.0
+        while terms:
+            term = unrounded(terms.pop())
+            source = self.graph.definition(term.attr) if term.op == "load" else None
+            if term.op == "add":
+                terms += term.args
+            elif source is producer:
+                if not self._has_centred_weights(producer):
+                    return False
+            elif isinstance(source, Map) and self.epilogues.get(term.attr) is producer:
+                terms.append(substitute(source.value, term.attr.variables, term.args[1:]))
+            elif (values := values_along(term, k)) is not None:
+                mean += float(values.mean())
+            elif source and (found := self._as_norm(a, term)) and found[1].is_centred:
+                mean += float(found[1].shift.mean())
+                spread += float(np.abs(found[1].gain).mean())
+            else:
+                return False
+        return abs(mean) <= MOST_MEAN * spread
+
+    def _has_centred_weights(self, product: Product) -> bool:
+        """Returns whether no row of A gives the product a mean that is large beside its typical deviation."""
+        old = next(x for x, new in self.graph.redefined.items() if new.primitive is product).primitive
+        weight = unrounded(old.b[old.b.variables]) if isinstance(old, MatMul) else None
+        if weight is None or weight.op != "load" or not isinstance(source := weight.attr.primitive, Constant):
+            return False
+        assert isinstance(old, MatMul)
+        if set(weight.args[1:]) != set(old.b.variables) or source.array.ndim != 2:
+            return False
+        means = source.array.mean(weight.args[1:].index(old.b.variables[1]), np.float32)
+        return bool(np.linalg.norm(means) <= MOST_MEAN * np.linalg.norm(source.array) / source.array.size**0.5)
+
+    def _is_added_later(self, tensor: Tensor, fold: Fold) -> bool:
+        """Returns whether a map is, or only leads to, part of the epilogue of a product after the one of x."""
+        while self.epilogues.get(tensor, self.epilogues[fold.x]) is self.epilogues[fold.x]:
+            users = self.consumers[tensor]
+            if tensor in self.graph.roots or len(users) != 1 or not self._is_part_of_a_norm(tensor):
+                return False
+            tensor = users[0].outputs[0]
+        return True
+
+    def _other_users(self, tensor: Tensor, fold: Fold) -> Iterator[Tensor]:
+        for user in self.consumers[tensor]:
+            result = user.outputs[0]
+            if user in fold.products or result in fold.tensors:
+                continue
+            is_on_the_way = self._is_part_of_a_norm(result) and result not in self.graph.roots
+            if not is_on_the_way or next(self._other_users(result, fold), None) is not None:
+                yield result
+
+    def _is_complete(self, fold: Fold) -> bool:
+        """Returns whether all that reads the norm can do without its launch, and notes how."""
+        for tensor in fold.tensors:
+            users = list(self._other_users(tensor, fold))
+            if tensor in self.graph.roots or len(users) > 1:
+                return False
+            if users:
+                found = self._traced(fold.products[0].operands[0], tensor)
+                if found is None or not found[1].equals(fold.norm) or not self._is_added_later(users[0], fold):
+                    return False
+                fold.residuals.append(tensor)
+        gains, users = np.abs(fold.norm.gain), list(self._other_users(fold.x, fold))
+        is_added = len(users) == 1 and fold.x not in self.graph.roots and self._is_added_later(users[0], fold)
+        is_map = isinstance(self.graph.definition(fold.x), Map)
+        fold.is_undone = is_added and is_map and bool(gains.min() >= LEAST_UNDONE_GAIN * gains.max())
+        return True
+
+    def folds(self) -> list[Fold]:
+        found: dict[Tensor, Fold] = {}
+        for product in dict.fromkeys(self.epilogues.values()):
+            a = product.operands[0]
+            if product.element.itemsize == 1 or (traced := self._traced(a, a)) is None:
+                continue
+            (function, norm), x = traced, traced[0].source.attr
+            if self._suits(x, norm, product) and (
+                fold := found.setdefault(x, Fold(x, norm, self._band(x)))
+            ).norm.equals(norm):
+                fold.products.append(product)
+                fold.tensors.update(dict.fromkeys(function.absorbed))
+        return list(filter(self._is_complete, found.values()))
+
+    def with_bias(self, product: Product) -> tuple[Tensor, Expr | None]:
+        """Returns the product's result after any constant that is added to each column, and that in its variables."""
+        result = tensor = product.outputs[0]
+        while tensor not in self.graph.roots and len(users := self.consumers[tensor]) == 1:
+            user, total = users[0], users[0].outputs[0]
+            if self.epilogues.get(total) is not product or not isinstance(user, Map) or total.dtype is not result.dtype:
+                break
+            value = unrounded(user.value)
+            at = unflatten(flatten(result.variables, result.extents), total.extents)
+            for own, other in (value.args, value.args[::-1]) if value.op == "add" else ():
+                bias, is_own = substitute(other, total.variables, at), unrounded(own).attr is tensor
+                is_constant = all(load.attr.is_constant for load in loads_in((bias,))) and not bias.symbolic
+                if is_own and is_constant and bias.variables <= {result.variables[1]}:
+                    return total, bias.widen()
+            if not user.is_view:
+                break
+            tensor = total
+        return result, None
