@@ -130,6 +130,13 @@ def test_a_class_token_is_not_turned(device, tensor_cores):
     assert check(*layers.model(output), device, TOLERANCE, precision="tf32").launches == 3
 
 
+def test_a_view_of_turned_columns_that_becomes_a_reduction(device, tensor_cores):
+    layers = Layers(20)
+    heads = layers.reshape(layers.slice(layers.linear("x", 64, 16), 8, 12), 1, 1, -1, 4)
+    output = layers.linear(layers.rotary(heads, "complex", 4), 4, 24)
+    check(*layers.model(output), device, TOLERANCE, precision="tf32")
+
+
 def test_keys_that_are_read_unturned_too_keep_their_values(device, tensor_cores):
     layers, unturned = Layers(19), []
     output = layers.attention("x", lambda heads: unturned.append(heads) or layers.rotary(heads, "rotate half", 32))

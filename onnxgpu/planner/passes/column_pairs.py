@@ -18,7 +18,7 @@ from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, held, index, variable
 from onnxgpu.ir.quantized_weights import as_quantized
 from onnxgpu.ir.sizes import flatten, unflatten, volume
-from onnxgpu.ir.tensor import Concat, Index, Interleaved, MatMul, Tensor
+from onnxgpu.ir.tensor import Concat, Index, Interleaved, Map, MatMul, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.following_maps import FollowingMaps
@@ -190,7 +190,9 @@ class _Pairer:
             if len(definition.inputs) > 1 and not isinstance(definition, Concat):
                 break
             chain.append(user)
-        return next(filter(None, (self._as_rotation(pairs, x) for x in reversed(chain))), None)
+        # Later passes look through a free map as it was first defined, and would find the columns turned already.
+        ends = [x for x in reversed(chain) if not (isinstance(x.primitive, Map) and x.primitive.is_free)]
+        return next(filter(None, (self._as_rotation(pairs, x) for x in ends)), None)
 
     def _as_rotation(self, pairs: _Pairs, tensor: Tensor) -> _Rotation | None:
         result, size = pairs.result, 2 * pairs.distance
