@@ -29,6 +29,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
   static constexpr int WEIGHT_ROWS = Tile::KERNEL_Y * Tile::KERNEL_X * Tile::N, WEIGHT_BYTES = WEIGHT_ROWS * CHUNKS * 16;
   static constexpr int PIXELS = Tile::HEIGHT * Tile::WIDTH, PLANES = Tile::RUN_BYTES ? 1 : CHUNKS;
   static constexpr int OWN_ROWS = (2 * SLABS + WARPS_K - 1) / WARPS_K;  // that a thread finishes
+  static constexpr bool HAS_SPARE_ROWS = PIXELS + 16 <= 16 * SLABS * WARPS_M * Tile::PASSES;
   static constexpr bool KEEPS = Window::IS_THERE || Totals::IS_THERE, HAS_OWN_TOTALS = Totals::IS_THERE && !Window::IS_THERE;
   static_assert(Tile::PASSES == 1 || (STEPS == 1 && WARPS_K == 1), "each pass reads the same stage");
 
@@ -259,6 +260,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 
 #pragma unroll
       for (int i = 0; i < OWN_ROWS; ++i) {
+        if (HAS_SPARE_ROWS && 16 * first_slab + 8 * own_row(i) >= PIXELS) break;
         const Pixel pixel = pixel_of(at, first_slab, own_row(i));
 #pragma unroll
         for (int band = 0; band < BANDS; ++band) {
@@ -278,7 +280,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
       }
     }
 
-    if constexpr (Window::IS_THERE) __syncthreads(), next.run(at, next_columns, tile_totals);
+    if constexpr (Window::IS_THERE) next.pad_frame(), __syncthreads(), next.run(at, next_columns, tile_totals);
     if constexpr (HAS_OWN_TOTALS) {
 #pragma unroll
       for (int band = 0; band < BANDS; ++band) tile_totals.template share<4>(own_totals[band], warp_k * WARPS_M + warp_m, column(band));

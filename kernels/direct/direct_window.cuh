@@ -15,25 +15,43 @@ template <class Tile, class Window> struct WindowStage {
   static constexpr int TAPS = Window::KERNEL_Y * Window::KERNEL_X, ITEMS = Window::HEIGHT * ((Window::WIDTH + STRIP - 1) / STRIP);
   static constexpr int SPAN = (STRIP - 1) * Window::STRIDE_X + (Window::KERNEL_X - 1) * Window::DILATION_X + 1;
 
-  // Channels lie in planes of at most 64 bytes a pixel. The skew puts adjacent rows of outputs in different banks.
+  // The frame is the tile, and any padding that it leaves out. Channels lie in planes of at most 64 bytes a pixel.
+  // The skew puts adjacent rows of outputs in different banks.
   DEVICE SharedAddress place(int pixel, uint32 column) const {
     constexpr uint32 COLUMNS = Window::PLANE_COLUMNS;
     return pixels + ((column / COLUMNS * Window::PLANE + pixel) * COLUMNS + column % COLUMNS) * int(sizeof(Kept));
   }
 
-  static DEVICE int pixel_at(uint32 y, uint32 x) { return y * Tile::WIDTH + y / Window::STRIDE_Y * Window::SKEW + x; }
+  static DEVICE int pixel_at(uint32 y, uint32 x) { return y * Window::FRAME_WIDTH + y / Window::STRIDE_Y * Window::SKEW + x; }
+
+  template <int COUNT> DEVICE Packed<Kept, COUNT> padding() {
+    float values[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values[i] = window.padding();
+    Packed<Kept, COUNT> packed;
+    packed.fill(values);
+    return packed;
+  }
 
   template <int COUNT> DEVICE void keep(int y, int x, int column, const float (&values)[COUNT], bool is_in_tile, bool is_inside) {
     constexpr int WIDTH = COUNT * sizeof(Kept) > 16 ? 16 / sizeof(Kept) : COUNT;
-    float fill[WIDTH];
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) fill[i] = window.padding();
 #pragma unroll
     for (int i = 0; i < COUNT; i += WIDTH) {
-      Packed<Kept, WIDTH> own, padding;
-      own.fill(values + i), padding.fill(fill);
-      if (!is_inside) own = padding;
-      if (is_in_tile) in_shared<WIDTH, Kept>(place(pixel_at(y, x), column + i)) = own;
+      Packed<Kept, WIDTH> own;
+      own.fill(values + i);
+      if (!is_inside) own = padding<WIDTH>();
+      if (is_in_tile) in_shared<WIDTH, Kept>(place(pixel_at(Window::TOP + y, Window::LEFT + x), column + i)) = own;
+    }
+  }
+
+  DEVICE void pad_frame() {
+    constexpr uint32 WIDTH = Window::FRAME_WIDTH, PIXELS = Window::FRAME_HEIGHT * WIDTH, UNIT = 16 / sizeof(Kept);
+#pragma unroll
+    for (uint32 first = 0; first < PIXELS && PIXELS > Tile::HEIGHT * Tile::WIDTH; first += Tile::THREADS) {
+      const uint32 y = (first + threadIdx.x) / WIDTH, x = (first + threadIdx.x) % WIDTH;
+      if (y >= Window::FRAME_HEIGHT || (y - Window::TOP < Tile::HEIGHT && x - Window::LEFT < Tile::WIDTH)) continue;
+#pragma unroll
+      for (int column = 0; column < Tile::N; column += UNIT) in_shared<UNIT, Kept>(place(pixel_at(y, x), column)) = padding<UNIT>();
     }
   }
 
@@ -102,7 +120,7 @@ template <class Tile, class Window> struct WindowStage {
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane) sums[i][lane] = window.identity();
       }
-      const int first_pixel = y * (Window::STRIDE_Y * Tile::WIDTH + Window::SKEW) + x * Window::STRIDE_X;
+      const int first_pixel = y * (Window::STRIDE_Y * Window::FRAME_WIDTH + Window::SKEW) + x * Window::STRIDE_X;
       constexpr int UNROLLED = TAPS <= 9 ? Window::KERNEL_Y : 1;
 #pragma unroll UNROLLED
       for (int tap_y = 0; tap_y < Window::KERNEL_Y; ++tap_y) add_row(sums, first_pixel, tap_y);

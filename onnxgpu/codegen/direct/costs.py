@@ -121,9 +121,11 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
     loading = (filled + 16 * geometry.pixel_chunks * (geometry.planes == 2 < work.chunks)) / load_rate
 
     # The epilogue, and what follows it.
-    elements, finishing = warps.pixels * tile.columns, work.finishing
+    live_slabs = ceil_div(tile.height * tile.width, SLAB)
+    elements, finishing = SLAB * live_slabs * tile.columns, work.finishing
     ending = elements / 32 * (finishing.operations + 0.5 + 12 / geometry.lanes) + warps.count * 40 * work.has_totals
-    longest_ending = ending / warps.count * max(1, warps.along_k / (2 * warps.slabs)) + 10 * (warps.along_k - 1)
+    longest_ending = ending / live_slabs * warps.passes * max(0.5, warps.slabs / warps.along_k) / warps.along_n
+    longest_ending += 10 * (warps.along_k - 1)
     moved, ending_shared = tile.height * tile.width * (finishing.read_bytes + finishing.written_bytes), 0.0
     nbytes = work.y.size * work.x.size * (finishing.read_bytes + finishing.written_bytes)
     if window:
@@ -177,27 +179,40 @@ def _arrangements(work: Workload) -> Iterator[Warps]:
                 yield Warps(along_m, 1, along_k, slabs, columns)
 
 
-@functools.lru_cache(maxsize=4096)
-def _shapes(y: Axis, x: Axis, after: tuple[Axis, Axis], pixels: int) -> tuple[tuple[int, int], ...]:
+def _lengths(work: Workload, axis: int, most: int) -> Iterator[int]:
+    """Yields the lengths up to `most` that cover an axis evenly, the longest first."""
+    own = (work.y, work.x)[axis]
+    after = (work.window.y, work.window.x)[axis] if work.window else Axis(own.size)
+    if own.size <= most and work.is_whole(axis, own.size):
+        yield own.size
+    outputs = min(after.outputs(most), after.size)
+    while outputs > 0:
+        outputs = ceil_div(after.size, ceil_div(after.size, outputs))
+        yield after.reach(outputs)
+        outputs -= 1
+
+
+def _shapes(work: Workload, pixels: int) -> list[tuple[int, int]]:
     """Returns heights and widths with at most so many pixels: the one that covers best, and one with rows of a slab."""
-    down, across = after
-    found = []
-    for outputs in {ceil_div(across.size, ceil_div(across.size, most)) for most in (*range(1, 65), pixels)}:
-        width = across.reach(outputs if y.size > 1 else min(across.size, max(1, across.outputs(pixels))))
-        if (rows := down.outputs(pixels // width)) > 0:
-            height = down.reach(ceil_div(down.size, ceil_div(down.size, rows)))
-            count = ceil_div(down.size, down.outputs(height)) * ceil_div(across.size, across.outputs(width))
-            found.append((count * (2 * pixels + y.reach(height) * (x.reach(width) + 1)), height, width))
-    shapes = [min(found)[1:]] if found else []
-    if y.kernel > y.stride and y.size > 1 and across.outputs(SLAB) > 0 and down.outputs(pixels // SLAB) > 0:
+    y, x = work.y, work.x
+    down, across = (work.window.y, work.window.x) if work.window else (y, x)
+
+    def cost(shape: tuple[int, int]) -> int:
+        count = ceil_div(down.size, work.outputs(0, shape[0])) * ceil_div(across.size, work.outputs(1, shape[1]))
+        return count * (pixels + math.prod(shape) + y.reach(shape[0]) * (x.reach(shape[1]) + 1))
+
+    widths = _lengths(work, 1, min(pixels, 64)) if y.size > 1 else itertools.islice(_lengths(work, 1, pixels), 1)
+    found = [(height, width) for width in widths for height in itertools.islice(_lengths(work, 0, pixels // width), 1)]
+    shapes = [min(found, key=cost)] if found else []
+    if y.kernel > y.stride and y.size > 1 and min(work.outputs(0, pixels // SLAB), work.outputs(1, SLAB)) > 0:
         shapes.append((pixels // SLAB, SLAB))
-    return tuple(dict.fromkeys(shapes))
+    return [x for x in dict.fromkeys(shapes) if 2 * math.prod(x) > pixels or pixels == SLAB]
 
 
 def _with_strips(work: Workload, tile: Tile) -> Tile:
     if (window := work.window) is None:
         return tile
-    outputs = window.y.outputs(tile.height), window.x.outputs(tile.width)
+    outputs = work.outputs(0, tile.height), work.outputs(1, tile.width)
     strips = {ceil_div(outputs[1], ceil_div(outputs[1], most)) for most in (1, 2, 4, 8)}
     lanes = [x for x in (2, 4) if x <= window.finishing.lanes and tile.columns <= 32 * x]
     is_small = work.images * work.y.size * work.x.size * work.columns <= 32768 * work.target.multiprocessors
@@ -225,16 +240,18 @@ def _rings(work: Workload, warps: Warps) -> list[tuple[int, int]]:
 @functools.lru_cache(maxsize=1024)
 def ranked(work: Workload) -> tuple[tuple[float, Tile], ...]:
     """Returns tiles that fit with their times, the quickest first."""
-    after = (work.window.y, work.window.x) if work.window else (Axis(work.y.size), Axis(work.x.size))
+    shapes = functools.cache(functools.partial(_shapes, work))
+    # A tile that leaves most of the GPU idle is worth estimating only if it may save the launch that merges totals.
+    elements = work.images * work.y.size * work.x.size * work.columns
+    most_elements = math.inf if work.has_totals else max(4096, 6 * elements / work.target.multiprocessors)
     times: dict[Tile, float] = {}
     best_rings: list[Tile] = []
     for warps in _arrangements(work):
-        if work.taps * warps.slabs * warps.columns // 8 > _MOST_MMAS_OF_A_TURN:
+        is_too_large = warps.pixels * warps.along_n * warps.columns > most_elements
+        if is_too_large or work.taps * warps.slabs * warps.columns // 8 > _MOST_MMAS_OF_A_TURN:
             continue
         rings = _rings(work, warps)
-        for height, width in _shapes(work.y, work.x, after, warps.pixels) if rings else ():
-            if 2 * height * width <= warps.pixels > SLAB:
-                continue
+        for height, width in shapes(warps.pixels) if rings else ():
             shaped = _with_strips(work, Tile(height, width, warps, *rings[0]))
             if work.window is None or shaped.window_lanes > 1:
                 likely = [x for x in rings if x[1] == rings[min(1, len(rings) - 1)][1] and x != rings[0]]

@@ -67,6 +67,8 @@ class SlidingWindow:
         rows, columns = geometry.outputs
         constants = {"HEIGHT": rows, "WIDTH": columns, "STRIP": tile.strip, "WEIGHTS": len(self.weights)}
         constants |= {"PLANE": geometry.kept_plane, "PLANE_COLUMNS": geometry.plane_columns, "SKEW": geometry.skew}
+        constants |= {"FRAME_HEIGHT": geometry.frame_height, "FRAME_WIDTH": geometry.frame_width}
+        constants |= {"TOP": geometry.top, "LEFT": geometry.left}
         constants["HAS_WHOLE_STRIPS"] = columns % tile.strip == 0 and algebra.content(width) % tile.strip == 0
         sizes = {"height": height, "width": width}
         with define_part(writer, "Window", sizes, IS_THERE=True, **constants, **axis_constants(y, x)) as part:

@@ -101,9 +101,16 @@ class DirectConv:
             x = dataclasses.replace(x, size=pixels)
         window = None
         if chain.window is not None:
-            down, across = map(self._sized, chain.window.axes, last_two(chain.window.result.extents, ONE))
+            extents = last_two(chain.window.result.extents, ONE)
+            down, across = map(self._sized, chain.window.axes, extents)
             sizes = len(chain.window.weights), chain.window.kept_as.itemsize
-            window = WindowWork(down, across, *sizes, _finishing(self._window_epilogue(2)))
+            top, left = (
+                pad.attr if pad.is_const and pad.attr >= 0 and before.is_const and after.is_const else None
+                for pad, before, after in zip(
+                    chain.window.pads, (operands.height, operands.width), extents, strict=True
+                )
+            )
+            window = WindowWork(down, across, *sizes, (top, left), _finishing(self._window_epilogue(2)))
         return Workload(
             images=context.guess(problem.batches) * max(1, round(pixels / (y.size * x.size))),
             y=y,
@@ -147,7 +154,7 @@ class DirectConv:
             return [_positive(blocks_for(*pair)) for pair in zip(sizes, geometry.outputs, strict=True)]
         counts = list(map(blocks_for, last_two(window.result.extents, ONE), geometry.outputs))
         for i, (axis, outputs) in enumerate(zip(window.axes, geometry.outputs, strict=True)):
-            rest = sizes[i] + window.pads[i] - (geometry.tile.height, geometry.tile.width)[i]
+            rest = sizes[i] + window.pads[i] - (geometry.frame_height, geometry.frame_width)[i]
             covering = blocks_for(rest, outputs * axis.stride) + 1
             counts[i] = scalar.maximum(counts[i], covering) if self.chain.stores else counts[i]
         return list(map(_positive, counts))
@@ -200,7 +207,8 @@ class DirectConv:
         operands, window, (image, down, across, _, part) = self.operands, self.chain.window, origin
         corner = [down * geometry.outputs[0], across * geometry.outputs[1]]
         if window is not None:
-            corner = [at * axis.stride - pad for at, axis, pad in zip(corner, window.axes, window.pads, strict=True)]
+            starts = zip(corner, window.axes, window.pads, (geometry.top, geometry.left), strict=True)
+            corner = [at * axis.stride - pad + inset for at, axis, pad, inset in starts]
         sizes = {"blocks": blocks, "height": operands.height, "width": operands.width}
         writer.allow_for(self.problem.rows * 2)
         traits = {"COMPUTES_A": not operands.is_copied, "IS_CHANNELS_FIRST": operands.is_channels_first}

@@ -56,6 +56,7 @@ class WindowWork:
     x: Axis
     weights: int  # for each tap and channel
     itemsize: int  # of its input
+    pads: tuple[int | None, int | None]  # before that, along each axis whose sizes are fixed
     finishing: Finishing
 
 
@@ -83,6 +84,17 @@ class Workload:
     @property
     def taps(self) -> int:
         return self.y.kernel * self.x.kernel
+
+    def is_whole(self, axis: int, length: int) -> bool:
+        """Returns whether a tile so long is all of a window's input along an axis, and so need compute no padding."""
+        return self.window is not None and self.window.pads[axis] is not None and length == (self.y, self.x)[axis].size
+
+    def outputs(self, axis: int, length: int) -> int:
+        """Returns how many of the kernel's last results a tile so long gives along an axis."""
+        if self.window is None:
+            return length
+        own = (self.window.y, self.window.x)[axis]
+        return own.size if self.is_whole(axis, length) else own.outputs(length)
 
 
 @dataclass(frozen=True)
@@ -162,14 +174,15 @@ class Geometry:
         self.alignment = 1024 if warps.are_grouped else 128
         self.stage_bytes = _round_up(self.weight_bytes + self.planes * self.plane * 16, self.alignment)
 
-        self.outputs = (tile.height, tile.width)
+        self.outputs = work.outputs(0, tile.height), work.outputs(1, tile.width)
         kept_bytes = window_weight_bytes = 0
         if window is not None:
-            self.outputs = window.y.outputs(tile.height), window.x.outputs(tile.width)
+            # The frame is what the window reads: the tile, with the padding around it along an axis that is whole.
+            (self.top, self.frame_height), (self.left, self.frame_width) = self._framed(0), self._framed(1)
             self.plane_columns = min(tile.columns, _PLANE_BYTES // window.itemsize)
-            self.skew = int(window.y.stride * tile.width % 2 == 0)
+            self.skew = int(window.y.stride * self.frame_width % 2 == 0)
             overrun = -self.outputs[1] % tile.strip * window.x.stride
-            self.kept_plane = tile.height * (tile.width + self.skew) + overrun | 1
+            self.kept_plane = self.frame_height * (self.frame_width + self.skew) + overrun | 1
             kept_bytes = self.kept_plane * tile.columns * window.itemsize
             window_weight_bytes = window.weights * window.y.kernel * window.x.kernel * tile.columns * 4
         ring = min(tile.stages, self.steps) * self.stage_bytes
@@ -183,6 +196,14 @@ class Geometry:
         y, x = (window.y, window.x) if window else (work.y, work.x)
         self.tiles = ceil_div(y.size, self.outputs[0]) * ceil_div(x.size, self.outputs[1])  # in an image
         self.blocks = work.images * self.tiles * ceil_div(work.columns, tile.columns)
+
+    def _framed(self, axis: int) -> tuple[int, int]:
+        """Returns where the tile starts in the frame, and the frame's length."""
+        window, length = self.work.window, (self.tile.height, self.tile.width)[axis]
+        if window is None or not self.work.is_whole(axis, length):
+            return 0, length
+        pad = window.pads[axis] or 0
+        return pad, max(pad + length, (window.y, window.x)[axis].reach(self.outputs[axis]))
 
     def _pitch(self) -> int:
         """Returns a pitch at which eight pixels that run on into the next row lie in different banks, if one does."""

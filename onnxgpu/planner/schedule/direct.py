@@ -136,6 +136,10 @@ class _Chooser:
                     chain = dataclasses.replace(chain, stores=stores)
                 yield _Option(chain, (*option.groups, reader), option.cycles + self._alone(reader, 2))
 
+    def _is_only_a_gemm(self, chain: Chain) -> bool:
+        problem = chain.problem
+        return problem.taps is ONE and backends.can_read(problem.product, 0, self.context.resolve(chain.operands[0]))
+
     def _as_gemm(self, chain: Chain) -> float | None:
         """Returns the time of the implicit GEMM, with that of copying an input which it cannot read."""
         context, problem, product = self.context, chain.problem, chain.problem.product
@@ -159,8 +163,8 @@ class _Chooser:
         steps = (self._with_input, self._with_window, self._with_totals)[: 3 if stage.result.rank <= 4 else 1]
         for extended in steps if self.may_fuse else ():
             options += [x for option in options for x in itertools.islice(extended(option, group), 1)]
-        if plain.problem.taps is ONE and backends.can_read(stage.primitive, 0, self.context.resolve(plain.operands[0])):
-            del options[0]  # it would only be another GEMM
+        if self._is_only_a_gemm(plain):
+            del options[0]
         if not options or (as_gemm := self._as_gemm(plain)) is None:
             return
         generators = [DirectConv(self.context, option.chain) for option in options]
