@@ -94,9 +94,10 @@ def test_blocks_give_the_references_codes(device, block, zero):
     ],
     ids=str,
 )
-def test_padding_stands_for_the_zero_point_at_every_kind_of_border(device, window):
-    n = Layers(codes(np.int8, 1, 32, 11, 13), np.int8(-45))
-    check(*n.case(n.conv(n.rounded(n.input), 32, 8, **window)), device)
+@pytest.mark.parametrize("channels", [3, 32])
+def test_padding_stands_for_the_zero_point_at_every_kind_of_border(device, window, channels):
+    n = Layers(codes(np.int8, 1, channels, 11, 13), np.int8(-45))
+    check(*n.case(n.conv(n.rounded(n.input), channels, 8, **window)), device)
 
 
 def attention_of(feeds, nodes, constants):

@@ -7,6 +7,7 @@ sum (a - p)(b - q) = sum ab - p sum (b - q) - q sum a, which stays exact when in
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, products, scalar, views
@@ -21,6 +22,7 @@ from onnxgpu.ops.reductions import reduce_axes
 from onnxgpu.ops.signatures import require_broadcast, require_shape, typed_op
 from onnxgpu.ops.windows import window_for
 
+_MOST_COPIED_CHANNELS = 15  # so few, as in an image, are copied into the order that tensor cores need anyway
 _Operand = tuple[Tensor, Tensor | None]  # values, and a zero point that broadcasts against them unless it is all zero
 
 
@@ -180,12 +182,29 @@ def _window_sums(x: Tensor, weights: Tensor, window: Window, groups: int, result
     return build.generate(result.shape, lambda *at: sums[views.replaced(at, 1, at[1] // (weights.shape[0] // groups))])
 
 
+def _padded_with(zero_point: Tensor, x: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """Returns the input with its padding written out, and the window that is left. One correction then serves."""
+    before, after, no_pads = window.pads_before, window.pads_after, (0,) * len(window.kernel)
+    if window.kernel[-1] == 1 or all(same(pad, 0) for pad in (*before, *after)):
+        return x, window
+
+    def element(image: Expr, channel: Expr, *pixel: Expr) -> Expr:
+        at = (image, channel, *(place - pad for place, pad in zip(pixel, before, strict=True)))
+        is_inside = scalar.all_of(map(scalar.within, at, x.shape))
+        return scalar.where(is_inside, x.load(at, is_inside), zero_point[()])
+
+    sizes = (size + first + last for size, first, last in zip(x.shape[2:], before, after, strict=True))
+    return build.generate((*x.shape[:2], *sizes), element), replace(window, pads_before=no_pads, pads_after=no_pads)
+
+
 def integer_conv(
     x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, window: Window, group: int
 ) -> Tensor:
     x, x_zero = unflipped(x, x_zero)
     x_zero = _shifting(x_zero, lambda zero: single(zero, "the input's zero point"))
     w_zero = _shifting(w_zero, lambda zero: spread(zero, "the weights' zero point", weights, 0))
+    if x_zero is not None and x.shape[1] <= _MOST_COPIED_CHANNELS and group == 1:
+        x, window = _padded_with(x_zero, x, window)
     total = products.conv(x, weights, window, group, INT32)
     if x_zero is not None:
         total = _corrected(total, x_zero, _weights_inside(_centred(weights, w_zero), x, window, total))
