@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from onnxgpu.codegen.group import CodegenContext, Store, reads_in, with_last
 from onnxgpu.codegen.lanes import Lanes, widest
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir import algebra
-from onnxgpu.ir.expr import Expr, index
+from onnxgpu.ir.expr import ZERO, Expr, index, variable
 from onnxgpu.ir.sizes import unflatten, volume
 from onnxgpu.ir.tensor import Index
-from onnxgpu.ir.traverse import Substitution
+from onnxgpu.ir.traverse import Substitution, touches_memory, walk
 from onnxgpu.plan.data import Launch
 
 THREADS = 256
 MOST_ALTERNATING_ROWS = 16
+FEWEST_READS_OF_PIECES = 4
+SECTOR_BYTES = 32
 
 
 def in_order(variables: Index, offset: Expr) -> Substitution:
@@ -59,8 +64,16 @@ def _alternates_rows(along: Expr, offset: Expr) -> bool:
     )
 
 
-def emit(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> Launch:
-    """Returns the launch that makes these stores for all values of the variables."""
+@dataclass(frozen=True)
+class _Piece:
+    """Stores in terms of the variable `item` and the lanes."""
+
+    item: Expr
+    lanes: Lanes
+    stores: Sequence[Store]
+
+
+def _arranged(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> _Piece:
     order = with_last(variables, next(iter(context.by_stride(variables, stores[0].offset)), None))
     order = tuple(x for x in order if not x.is_const)
     total = volume(x.extent for x in order)
@@ -78,10 +91,62 @@ def emit(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> 
         placed = [store.placed(place) for store in stores]
         if lanes.start_of(placed[0].offset) is not None:
             break
+    return _Piece(item, lanes, placed)
 
-    writer = KernelWriter(context)
+
+def _seams(variables: Index, stores: Sequence[Store]) -> tuple[Expr, list[int]] | None:
+    """Returns the variable along which the values choose most often among sources, as a Concat's do, and where."""
+    found: defaultdict[Expr, set[int]] = defaultdict(set)
+    for x in walk((store.value for store in stores), touches_memory):
+        if x.op == "where" and x.args[0].op == "nonnegative" and x.args[1].reads and x.args[2].reads:
+            for axis in x.args[0].variables.intersection(variables):
+                if (last := x.args[0].args[0] + axis).is_const and axis.extent.is_const:
+                    found[axis].add(last.attr + 1)
+    best = max((x for x in variables if x in found), key=lambda x: len(found[x]), default=None)
+    return None if best is None else (best, [0, *sorted(found[best]), best.extent.attr])
+
+
+def _pieces(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> list[_Piece]:
+    """A thread evaluates both sides of every choice. So if there are many, each source gets blocks of its own."""
+    whole = _arranged(context, variables, stores)
+    if len(reads_in(store.value for store in stores)) < FEWEST_READS_OF_PIECES or not (
+        found := _seams(variables, stores)
+    ):
+        return [whole]
+    (axis, seams), pieces = found, []
+    shortest = min(stop - start for start, stop in itertools.pairwise(seams))
+    is_innermost = [axis] == context.by_stride(variables, stores[0].offset)[:1]
+    if is_innermost and shortest * stores[0].storage.dtype.itemsize < SECTOR_BYTES:
+        return [whole]
+    for start, stop in itertools.pairwise(seams):
+        part = variable(axis.attr, index(stop - start))
+        place = Substitution([(axis, part + start)])
+        inner = tuple(part if x is axis else x for x in variables)
+        pieces.append(_arranged(context, inner, [store.placed(place) for store in stores]))
+    return pieces if all(x.lanes.count >= whole.lanes.count for x in pieces) else [whole]
+
+
+def emit(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> Launch:
+    """Returns the launch that makes these stores for all values of the variables."""
+    writer, pieces, blocks = KernelWriter(context), _pieces(context, variables, stores), ZERO
     with writer.text.nested(f"KERNEL({THREADS}, 1)") as body:
-        begin_items(body, item.extent)
-        lanes.store(body, placed)
-    detail = f"{context.guess(total)} elements from {len(reads_in(store.value for store in stores))} reads"
-    return writer.launch("map", blocks_for(item.extent, THREADS), THREADS, detail=detail)
+        if len(pieces) == 1:
+            begin_items(body, pieces[0].item.extent)
+            pieces[0].lanes.store(body, pieces[0].stores)
+            blocks = blocks_for(pieces[0].item.extent, THREADS)
+        else:
+            body.line("const Sizes s(p);")
+            body.line("let_successor_start();")
+            body.line("wait_for_inputs();")
+            for piece in pieces:
+                first, blocks = blocks, blocks + blocks_for(piece.item.extent, THREADS)
+                with body.nested(f"if (Index(blockIdx.x) < {body.value(blocks)})") as branch:
+                    branch.line(
+                        f"const Index item = (Index(blockIdx.x) - {branch.value(first)}) * {THREADS} + threadIdx.x;"
+                    )
+                    branch.line(f"if (item >= {branch.value(piece.item.extent)}) return;")
+                    piece.lanes.store(branch, piece.stores)
+                    branch.line("return;")
+    total, reads = context.guess(volume(x.extent for x in variables)), len(reads_in(store.value for store in stores))
+    detail = f"{total} elements from {reads} reads" + f", in {len(pieces)} pieces" * (len(pieces) > 1)
+    return writer.launch("map", blocks, THREADS, detail=detail)

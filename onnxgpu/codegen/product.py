@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -88,6 +89,12 @@ class Product(Contraction):
         product.operands = (a, *self.operands[1:])
         product.inputs = tuple(dict.fromkeys(a if x is self.operands[0] else x for x in self.inputs))
         return product
+
+    def on_tier(self, tier: str) -> Self:
+        """Returns the same product for another back end, which takes the operands as they are."""
+        moved = copy.copy(self)
+        moved.tier, moved.form = tier, dataclasses.replace(self.form, tier=tier, b_may_be_n_major=False)
+        return moved
 
     def element_of(self, operand: int) -> DType:
         """Returns an operand's type in memory. Bytes may be of one kind on one side and of another on the other."""

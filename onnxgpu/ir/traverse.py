@@ -111,8 +111,8 @@ class LoadRewriter:
 
 
 def masked(x: Expr, mask: Expr) -> Expr:
-    """Returns x where the mask holds, and elsewhere zero, for which no memory is read."""
-    done: dict[Expr, Expr] = {}
+    """Returns x where the mask holds, and elsewhere zero, for which no more memory is read than for the mask."""
+    done = {node: node for node in walk((mask,), touches_memory)}  # which the mask itself has needed
 
     def visit(node: Expr) -> Expr:
         if node.reads and node not in done:
@@ -126,7 +126,8 @@ def masked(x: Expr, mask: Expr) -> Expr:
     if mask.is_const:
         return x if mask.attr else scalar.const(0, x.dtype)
     inner = visit(x)
-    return inner if inner.op in ("load", "read") else scalar.where(mask, inner, scalar.const(0, x.dtype))
+    is_zero_outside = inner.op in ("load", "read") and (inner is not x or x.args[0] is mask)
+    return inner if is_zero_outside else scalar.where(mask, inner, scalar.const(0, x.dtype))
 
 
 class Evaluator:

@@ -8,9 +8,10 @@ from onnxgpu.errors import ModelError
 from onnxgpu.ir import scalar
 from onnxgpu.ir.build import generate
 from onnxgpu.ir.dtypes import DType
-from onnxgpu.ir.expr import ZERO, Expr, Operand
+from onnxgpu.ir.expr import TRUE, ZERO, Expr, Operand
 from onnxgpu.ir.sizes import Dim, Shape, Size, flatten, product, same, settled, unflatten, volume
-from onnxgpu.ir.tensor import Concat, Index, Map, Tensor
+from onnxgpu.ir.tensor import Concat, Index, Map, Tensor, variables_for
+from onnxgpu.ir.traverse import substitute
 
 CONCAT_FAN_IN = 16  # keeps one kernel's arguments and branches few
 
@@ -129,11 +130,24 @@ def padded_load(x: Tensor, position: Sequence[Expr], fill: Operand = 0) -> Expr:
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if not same(part.shape[axis], 0)] or parts[:1]
-    joined = _joined(parts, axis)
+    joined = (len(parts) == 2 and _rotated(parts[0], parts[1], axis)) or _joined(parts, axis)
     definition = joined.primitive
     if len(parts) == 1 or joined.elements is not None or not isinstance(definition, Map) or definition.is_free:
         return joined
     return Tensor(joined.shape, joined.dtype, Concat(definition.value, parts, axis % joined.rank))
+
+
+def _rotated(first: Tensor, second: Tensor, axis: int) -> Tensor | None:
+    """Returns a tensor's end followed by its start, which is how exporters write a roll, as one view."""
+    lengths = first.shape[axis], second.shape[axis]
+    if not all(isinstance(x, int) for x in lengths) or first.elements is not None:
+        return None
+    shape = resized(first.shape, axis, sum(lengths))
+    at = variables_for(shape)
+    head, tail = second[at], first[replaced(at, axis, at[axis] - lengths[1])]
+    if head is not tail or head.op != "load" or head.args[0] is not TRUE or min(lengths) < 2:
+        return None
+    return generate(shape, lambda *at: substitute(head, (at[axis],), ((at[axis] + lengths[1]) % shape[axis],)))
 
 
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -98,6 +98,7 @@ class _GroupEmitter:
 
     def _product(self, product: Product, operands: list[Expr]) -> None:
         result, writers = product.outputs[0], dict(self.group.cache_writes)
+        product = backends.sparing_copies(self.context, product, operands)
         for i, tensor in enumerate(product.operands):
             if not backends.can_read(product, i, operands[i]):
                 self.launches += _GroupEmitter(self.ir, writers.pop(i)).emit() if i in writers else []

@@ -13,13 +13,17 @@ from onnxgpu.codegen.attention import Attention, CacheWrite, DecodeAttention
 from onnxgpu.codegen.backends.interface import Backend, Generator
 from onnxgpu.codegen.group import CodegenContext, Store
 from onnxgpu.codegen.packed_weights import FewRowsProduct, PackedProduct
-from onnxgpu.codegen.product import Problem, Product
+from onnxgpu.codegen.product import Problem, Product, typical
 from onnxgpu.errors import UsageError
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.sizes import volume
 from onnxgpu.ir.tensor import Conv, MatMul
 from onnxgpu.plan.data import Launch
 from onnxgpu.plan.options import HOST, Options, Target, host_targets
+
+# For each element of an operand: the multiplications on which a slower back end loses as much as copying it takes.
+_TERMS_FOR_A_COPY = 512
 
 _emulated: list[Backend] = []
 
@@ -102,6 +106,21 @@ def _generator_of(backend: Backend, product: Product) -> type[Generator[Any]]:
 def can_read(product: Product, operand: int, read: Expr) -> bool:
     """Returns whether the product's kernel can take this operand where it stands, with no copy."""
     return _generator_of(named(product.tier), product).can_read(product, operand, read)
+
+
+def sparing_copies(context: CodegenContext, product: Product, operands: Sequence[Expr]) -> Product:
+    """Returns a product of little arithmetic for the next back end, if only that reads its operands in place."""
+    copied = [x for i, x in enumerate(product.operands) if not can_read(product, i, operands[i])]
+    if type(product) is not Product or product.window is not None or all(x.is_constant for x in copied):
+        return product
+    problem = Problem(product, product.outputs[0])
+    terms = context.guess(problem.batches * problem.columns * problem.k) * typical(context, problem.rows)
+    if terms > _TERMS_FOR_A_COPY * sum(context.guess(volume(x.extents)) for x in copied):
+        return product
+    lower = (x for x in candidates(product.element, context.options) if x.rank < named(product.tier).rank)
+    others = (product.on_tier(x.name) for x in lower if x.uses_tensor_cores and problem.lanes <= x.most_lanes)
+    moved = next(others, product)
+    return moved if all(can_read(moved, i, operands[i]) for i in range(len(product.operands))) else product
 
 
 def splits(context: CodegenContext, problem: Problem) -> int:
