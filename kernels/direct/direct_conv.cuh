@@ -1,12 +1,15 @@
 // A direct convolution. A block copies its tile of the input to shared memory once, with its halo, and each tap reads
 // it there at a shift. Steps along K take some of the channels, for all taps.
 //
-// A stage holds the weights as swizzled rows, and then the pixels as one plane for each chunk of channels. With a stride,
+// A stage has the weights as swizzled rows, and the pixels as one plane for each chunk of channels. With a stride,
 // a row's pixels are sorted by their phase, so that those of one ldmatrix are adjacent. Where pixels are overlapping runs
 // of one row, as in a stem, there is one plane, whose "pixels" are the row's chunks.
 //
-// Tile has the constants. Operands has the types A and B, the grid's blocks(), a block's origin(), the result's height() and
-// width(), chunk_of_b(), and chunk_of_a() or else compute_a(). onnxgpu/codegen/epilogue.py describes Epilogue. Window and
+// With TEAMS, a block is persistent and keeps all its weights. Each team of THREADS has tiles and a ring of pixels of its
+// own, so that one's epilogue overlaps the others' products.
+//
+// Tile has the constants. Operands has the types A and B, the number of tiles(), a tile's origin(), the result's height()
+// and width(), chunk_of_b(), and chunk_of_a() or else compute_a(). onnxgpu/codegen/epilogue.py describes Epilogue. Window and
 // Totals may be Absent.
 #pragma once
 #include "direct_tile.cuh"
@@ -32,6 +35,11 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
   static constexpr bool HAS_SPARE_ROWS = PIXELS + 16 <= 16 * SLABS * WARPS_M * Tile::PASSES;
   static constexpr bool KEEPS = Window::IS_THERE || Totals::IS_THERE, HAS_OWN_TOTALS = Totals::IS_THERE && !Window::IS_THERE;
   static_assert(Tile::PASSES == 1 || (STEPS == 1 && WARPS_K == 1), "each pass reads the same stage");
+  static constexpr int TEAMS = Tile::TEAMS;
+  static constexpr bool PERSISTS = TEAMS > 1;
+  static_assert(!PERSISTS || (!KEEPS && STAGES > 1 && WARPS_K == 1 && Tile::PASSES == 1));
+
+  static DEVICE uint32 thread() { return PERSISTS ? threadIdx.x % THREADS : threadIdx.x; }
 
   // In chunks, within a plane.
   static DEVICE constexpr uint32 place(uint32 y, uint32 x) { return y * Tile::PITCH + x % Tile::PHASES * Tile::PHASE_PITCH + x / Tile::PHASES; }
@@ -50,11 +58,11 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 #pragma unroll UNROLLED
     for (uint32 first = 0; first < BATCHES * EACH; first += EACH) {
       auto item = [&](int i) -> Item {
-        if (THREADS % WIDTH == 0) return {threadIdx.x / WIDTH, (first + i) * (THREADS / WIDTH), threadIdx.x % WIDTH};
-        const uint32 number = (first + i) * THREADS + threadIdx.x;
+        if (THREADS % WIDTH == 0) return {thread() / WIDTH, (first + i) * (THREADS / WIDTH), thread() % WIDTH};
+        const uint32 number = (first + i) * THREADS + thread();
         return {number / WIDTH, 0, number % WIDTH};
       };
-      auto has = [&](int i) { return (first + i + 1) * THREADS <= ROWS * WIDTH || (first + i) * THREADS + threadIdx.x < ROWS * WIDTH; };
+      auto has = [&](int i) { return (first + i + 1) * THREADS <= ROWS * WIDTH || (first + i) * THREADS + thread() < ROWS * WIDTH; };
       Pending pending[EACH];
 #pragma unroll
       for (int i = 0; i < EACH; ++i)
@@ -82,7 +90,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     auto y = [](Item item) { return Tile::INPUT_HEIGHT > 1 ? item.row() / WIDTH : 0; };
     auto x = [&](Item item) { return item.row() - y(item) * WIDTH; };
     auto to = [&](Item item) {
-      const SharedAddress plane = stage + WEIGHT_BYTES + item.chunk * (Tile::PLANE * 16);
+      const SharedAddress plane = stage + item.chunk * (Tile::PLANE * 16);
       if (Tile::PHASES > 1) return plane + place(y(item), x(item)) * 16;
       return plane + (item.first_row + y(item) * (Tile::PITCH - WIDTH)) * 16 + item.rows_on * 16;
     };
@@ -116,7 +124,8 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
   }
 
   // With rows of 16 pixels, a slab is a row, and the taps above and below it read the same fragments as its neighbours.
-  template <class Refill> static DEVICE void multiply(Sums& sums, SharedAddress stage, int first_slab, int warp_n, int warp_k, Refill refill) {
+  template <class Refill>
+  static DEVICE void multiply(Sums& sums, SharedAddress pixels, SharedAddress all_weights, int first_slab, int warp_n, int warp_k, Refill refill) {
     constexpr int JOINT_TAPS = Tile::SHARES_ROWS ? Tile::KERNEL_Y : 1, APART = Tile::SHARES_ROWS ? Tile::STRIDE_Y : 1;
     constexpr int FRAGMENTS = (SLABS - 1) * APART + (JOINT_TAPS - 1) * Tile::DILATION_Y + 1, TURNS = CHUNKS / 2 / WARPS_K;
     constexpr int UNROLLED = Tile::UNROLLED_TURNS;
@@ -125,7 +134,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     for (int i = 0; i < SLABS; ++i) {
       const uint32 pixel = op_min<int>(16 * (first_slab + i) + row_of_a(), Tile::SHARES_ROWS ? 1 << 20 : PIXELS - 1);
       const uint32 half = chunk_in_a() * (Tile::RUN_BYTES ? place(0, 1) : Tile::PLANE);
-      rows[i] = stage + WEIGHT_BYTES + (pixel / Tile::WIDTH * Tile::STRIDE_Y * Tile::PITCH + pixel % Tile::WIDTH * (Tile::STRIDE_X / Tile::PHASES) + half) * 16;
+      rows[i] = pixels + (pixel / Tile::WIDTH * Tile::STRIDE_Y * Tile::PITCH + pixel % Tile::WIDTH * (Tile::STRIDE_X / Tile::PHASES) + half) * 16;
     }
     Multiplier::start(sums);
 #pragma unroll UNROLLED
@@ -145,7 +154,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
           Multiplier::begin();
 #pragma unroll
           for (int t = 0; t < JOINT_TAPS; ++t) {
-            const SharedAddress weights = stage + panel_of(chunk) + (((first_y + t) * Tile::KERNEL_X + tap_x) * Tile::N + warp_n) * ROW_BYTES;
+            const SharedAddress weights = all_weights + panel_of(chunk) + (((first_y + t) * Tile::KERNEL_X + tap_x) * Tile::N + warp_n) * ROW_BYTES;
             Multiplier::template multiply<APART, ROW_BYTES>(sums, a + t * Tile::DILATION_Y, weights, chunk % ROW_CHUNKS);
           }
           Multiplier::end();
@@ -198,17 +207,24 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
   }
 
   DEVICE void run() {
-    if (Index(blockIdx.x) >= operands.blocks()) return wait_for_inputs();
-    const TileOrigin at = operands.origin(blockIdx.x);
-    const uint32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so that the compiler knows it is the same in all threads
+    // A persistent block's tiles all have the same weights, so they are a multiple of Tile::KINDS apart.
+    const Index kind = blockIdx.x % Tile::KINDS, first_of_block = Index(blockIdx.x / Tile::KINDS) * TEAMS * Tile::KINDS + kind;
+    const Index apart = Index(gridDim.x / Tile::KINDS) * TEAMS * Tile::KINDS;
+    if (first_of_block >= (PERSISTS ? op_min(operands.tiles(), apart) : operands.tiles())) return wait_for_inputs();
+    const uint32 warp_of_block = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so that the compiler knows it is the same in all threads
+    const uint32 team = PERSISTS ? warp_of_block / (THREADS / 32) : 0, warp = warp_of_block - team * (THREADS / 32);
     const int warp_m = warp % WARPS_M, warp_n = warp / WARPS_M % (Tile::N / WARP_N) * WARP_N, warp_k = WARPS_K > 1 ? warp / (THREADS / 32 / WARPS_K) : 0;
+    Index tile = PERSISTS ? first_of_block + Index(team) * Tile::KINDS : Index(blockIdx.x);
+    TileOrigin at = operands.origin(tile < operands.tiles() || !PERSISTS ? tile : kind);
     const SharedAddress ring = (dynamic_shared_memory<Tile::SHARED_BYTES>() + Multiplier::ALIGNMENT - 1) & -Multiplier::ALIGNMENT;
+    auto weights_in = [&](uint32 stage) { return ring + stage * WEIGHT_BYTES; };
+    auto pixels_in = [&](uint32 stage) { return ring + Tile::PIXELS_START + (team * STAGES + stage) * Tile::PIXEL_BYTES; };
     WindowStage<Tile, Window> next = {window, ring + Tile::KEPT_START, ring + Tile::WINDOW_WEIGHTS_START};
     TileTotals<Tile, Totals> tile_totals = {totals, ring + Tile::TOTALS_START};
 
     constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;  // steps that are filled before the first is multiplied
 #pragma unroll 1
-    for (int step = 0; step < AHEAD; ++step) fill_weights(at, step, ring + step * Tile::STAGE_BYTES);
+    for (int step = team; step < (PERSISTS ? STEPS : AHEAD); step += TEAMS) fill_weights(at, step, weights_in(step));
     next.load_weights(at, epilogue.columns());
     wait_for_inputs();
 
@@ -219,8 +235,22 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) columns[band] = epilogue.fetch_columns(at.batch, vector(band));
     const auto next_columns = next.fetch_columns(at);
+
+    Index filled_tile = tile;
+    int filled_step = 0;
+    auto fill_next = [&](uint32 stage, bool with_weights) {
+      if constexpr (PERSISTS) {
+        if (filled_tile < operands.tiles()) fill_pixels(operands.origin(filled_tile), filled_step, pixels_in(stage));
+        if (++filled_step == STEPS) filled_step = 0, filled_tile += apart;
+      } else if (!with_weights || (STEPS > AHEAD && filled_step < STEPS)) {
+        if (with_weights) fill_weights(at, filled_step, weights_in(stage));
+        fill_pixels(at, STEPS > 1 ? filled_step++ : 0, pixels_in(stage));
+      }
+      Instructions::commit_copies();
+    };
 #pragma unroll 1
-    for (int step = 0; step < AHEAD; ++step) fill_pixels(at, step, ring + step * Tile::STAGE_BYTES), Instructions::commit_copies();
+    for (int stage = 0; stage < AHEAD; ++stage) fill_next(stage, false);
+    if (PERSISTS) Instructions::wait_for_copies<AHEAD - 1>(), Multiplier::publish(), __syncthreads();
 
     float own_totals[BANDS][LANES];
     if constexpr (HAS_OWN_TOTALS) {
@@ -228,8 +258,10 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
       for (int band = 0; band < BANDS; ++band) tile_totals.clear(own_totals[band]);
     }
 
+    uint32 stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
-    for (int pass = 0; pass < Tile::PASSES; ++pass) {
+    for (int pass = 0; PERSISTS ? tile < operands.tiles() : pass < Tile::PASSES; pass += !PERSISTS, tile += PERSISTS * apart) {
+      if (PERSISTS) at = operands.origin(tile);
       const int first_slab = (pass * WARPS_M + warp_m) * SLABS;
       auto own_row = [&](int i) { return i * WARPS_K + warp_k; };
       constexpr int EARLY = Tile::EARLY_ROWS;  // whose reads start so many rows before their use, the first before the main loop
@@ -242,17 +274,16 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
       for (int i = 0; i < EARLY; ++i) fetch(i);
 
       Sums sums = {};
-      uint32 stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step) {
+        if (pass == 0) Instructions::wait_for_copies<AHEAD - 1>();
+        if constexpr (PERSISTS) Multiplier::meet(team, THREADS);
+        else if (pass == 0) Multiplier::publish(), __syncthreads();
         auto refill = [&]() {
-          const SharedAddress to = ring + free_stage * Tile::STAGE_BYTES;
-          if (STEPS > AHEAD && step + AHEAD < STEPS) fill_weights(at, step + AHEAD, to), fill_pixels(at, step + AHEAD, to);
-          Instructions::commit_copies();
+          if (STAGES > 1) fill_next(free_stage, true);
         };
-        if (pass == 0) Instructions::wait_for_copies<AHEAD - 1>(), Multiplier::publish(), __syncthreads();
-        multiply(sums, ring + stage * Tile::STAGE_BYTES, first_slab, warp_n, warp_k, [&]() { if (STAGES > 1) refill(); });
-        if (STAGES == 1 && STEPS > 1) __syncthreads(), refill();
+        multiply(sums, pixels_in(stage), weights_in(PERSISTS ? step : stage), first_slab, warp_n, warp_k, refill);
+        if (STAGES == 1 && STEPS > 1) __syncthreads(), fill_next(0, true);
         free_stage = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
       }
       if (Tile::REUSES_RING) __syncthreads();

@@ -8,6 +8,7 @@ template <class Tile, class A, class B, class Accumulator> struct WarpgroupMulti
   using Sums = Accumulator[Tile::SLABS][Tile::WARP_N / 2];
 
   static DEVICE void publish() { publish_to_wgmma(); }
+  static DEVICE void meet(int team, int threads) { named_sync(1 + team, threads); }
 
   static DEVICE void start(Sums& sums) {
 #pragma unroll

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
+from onnxgpu.codegen.direct.tiles import Tile, Warps
 from onnxgpu.planner.planner import size_name
 from onnxgpu.validation.reference import evaluate
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly
@@ -184,6 +185,17 @@ def such_that(condition):
 def test_on_warpgroups(device, hopper, name):
     tile = such_that(lambda x: x.warps.are_grouped and x.width == 16 and x.warps.slabs > 1)
     check_direct(*CHAINS[name][0]().model(), device, tile, tier=None)
+
+
+def many_tiles():
+    return features(3, 48, 47, 33).conv(80, (3, 2), group=2).model()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("teams", "stages"), [(2, 3), (3, 2)])
+def test_persistent_teams_take_several_tiles_each(device, hopper, teams, stages):
+    tile = Tile(16, 16, Warps(4, 1, 1, 4, 32, 1, True, teams), 2, stages)
+    check_direct(*many_tiles(), device, DirectTile(lambda _: tile), tier=None)
 
 
 @pytest.mark.slow

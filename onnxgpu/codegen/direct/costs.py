@@ -66,7 +66,7 @@ def registers(geometry: Geometry) -> int:
     work, tile, warps, finishing = geometry.work, geometry.tile, geometry.tile.warps, geometry.work.finishing
     copies = (geometry.pixel_chunks + geometry.weight_bytes // 16) // (32 * warps.count)
     is_staged = work.operand_instructions or not work.instructions.copies_by_itself
-    filling = (geometry.steps > 1) * (min(copies, 16) + 24 * bool(is_staged))
+    filling = (geometry.steps * warps.teams > 1) * (min(copies, 16) + 32 * bool(is_staged))
     operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8
     early = (finishing.column_bytes + early_rows(geometry) * finishing.read_bytes) * warps.columns // 16
     count = warps.slabs * warps.columns // 2 + operands + filling + early
@@ -79,8 +79,9 @@ def resident_blocks(geometry: Geometry) -> int:
     """Returns how many blocks a multiprocessor can hold."""
     work, count = geometry.work, registers(geometry)
     by_memory = work.instructions.blocks_in_shared_memory(work.target, geometry.shared_bytes)
-    warps = geometry.tile.warps.count
-    return min(by_memory, 2048 // (warps * (count + -count % 8)), 32 // warps) if count <= 248 else 0
+    teams, warps = geometry.tile.warps.teams, geometry.tile.warps.count
+    most = 1 if teams > 1 else 32 // warps
+    return min(by_memory, 2048 // (teams * warps * (count + -count % 8)), most) if count <= 248 else 0
 
 
 def _window_instructions(work: Workload, tile: Tile, outputs: tuple[int, int]) -> tuple[float, float]:
@@ -99,9 +100,9 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
     geometry, warps, target, window = Geometry(work, tile), tile.warps, work.target, work.window
     if not (fitting := resident_blocks(geometry)):
         return math.inf
-    blocks, steps = ceil_div(geometry.blocks, target.multiprocessors), geometry.steps
-    resident, shared_rate = min(fitting, blocks), rates.shared_bytes_per_cycle(target)
-    load_rate = min(costs.lone_load_rate, costs.load_rate * target.multiprocessors * blocks / geometry.blocks)
+    blocks, steps = ceil_div(geometry.all_tiles, target.multiprocessors), geometry.steps
+    resident, shared_rate = min(fitting * warps.teams, blocks), rates.shared_bytes_per_cycle(target)
+    load_rate = min(costs.lone_load_rate, costs.load_rate * target.multiprocessors * blocks / geometry.all_tiles)
     spacing = max(costs.lone_issue, costs.issue * warps.count / 4)  # of one warp's instructions
 
     # One step of the main loop.
@@ -114,7 +115,7 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
     if warps.are_grouped:
         rate = rates.typical(target, "fp16") * min(0.92, 0.3 + warps.columns / 64)
         weight_loads, multiplying = weight_loads * warps.slabs // 4, (pixel_loads + 3 * mmas * 8 / warps.columns) / 4
-    filled = geometry.weight_bytes + 16 * geometry.pixel_chunks
+    filled = geometry.weight_bytes * (warps.teams == 1) + 16 * geometry.pixel_chunks
     tensor, shared = mmas * 4096 / rate, (512 * (pixel_loads + weight_loads) + 1.5 * filled) / shared_rate
     filling = filled / 16 * costs.copy_instructions + geometry.pixel_chunks * work.operand_instructions
     filling /= 32 * warps.count
@@ -150,7 +151,10 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
     end = _overlapped(longest_ending * spacing, moving) + barriers * costs.barrier
     alone = costs.start + fill + arithmetic + (steps - 1) * later_step + end
     total = max(blocks / resident, ceil_div(blocks, resident) - 0.5) * alone
-    if resident > 1:
+    if warps.teams > 1:
+        total = _overlapped(ceil_div(blocks, resident) * (steps * later_step + end), blocks * throughput)
+        total += costs.start + fill + steps * geometry.weight_bytes / load_rate
+    elif resident > 1:
         total = _overlapped(total, costs.start + costs.latency + blocks * throughput)
     if target.has_dependent_launch and fitting > resident:  # the first weights arrive while the kernel before runs
         total -= costs.start + 0.8 * (fill - costs.latency) * geometry.weight_bytes / filled
@@ -172,6 +176,11 @@ def _arrangements(work: Workload) -> Iterator[Warps]:
         yield from (Warps(along_m, 2, 1, slabs, 64) for along_m in (2, 4) for slabs in (2, 4))
         if work.has_warpgroups:
             yield from (Warps(along_m, 1, 1, slabs, 128, 1, True) for along_m in (4, 8) for slabs in (1, 2))
+    if work.has_warpgroups and work.taps > 1 and not (work.window or work.has_totals or is_small):
+        teamed = (4, 32, 2), (4, 32, 3), (4, 64, 2), (2, 64, 2), (2, 64, 3), (2, 128, 2)
+        yield from (
+            Warps(4, 1, 1, slabs, x, 1, True, teams) for slabs, x, teams in teamed if x < 2 * max(work.columns, 17)
+        )
     if is_small:
         shares = ((1, 8), (2, 4), (4, 2), (1, 4), (2, 2))
         for (along_m, along_k), slabs, columns in itertools.product(shares, (1, 2, 4), widths[:2]):
@@ -230,6 +239,8 @@ def _rings(work: Workload, warps: Warps) -> list[tuple[int, int]]:
     """Returns the chunks of a step and the stages to try, the likeliest first."""
     unit = 2 * warps.along_k
     whole = ceil_div(work.chunks, unit) * unit
+    if warps.teams > 1:
+        return [(x, stages) for x in dict.fromkeys(min(whole, x) for x in (8, 4, 2)) for stages in (2, 3)]
     rings = [(whole, 1)] if work.outer_taps == 1 else []
     if warps.passes == 1:
         sizes = [x for x in (2 * unit, 4 * unit, unit, 8 * unit) if x < whole + (work.outer_taps > 1)]
@@ -254,8 +265,8 @@ def ranked(work: Workload) -> tuple[tuple[float, Tile], ...]:
         for height, width in shapes(warps.pixels) if rings else ():
             shaped = _with_strips(work, Tile(height, width, warps, *rings[0]))
             if work.window is None or shaped.window_lanes > 1:
-                likely = [x for x in rings if x[1] == rings[min(1, len(rings) - 1)][1] and x != rings[0]]
-                tiles = [dataclasses.replace(shaped, chunks=x, stages=y) for x, y in (rings[0], *likely[:3:2])]
+                likely = [x for x in rings[1:] if x[1] == min(2, max(stages for _, stages in rings))]
+                tiles = [dataclasses.replace(shaped, chunks=x, stages=y) for x, y in (rings[0], *likely[:3])]
                 times.update((tile, cycles(work, tile)) for tile in tiles)
                 best_rings.append(min(tiles, key=times.__getitem__))
     for tile in sorted(best_rings, key=times.__getitem__)[:_REFINED]:

@@ -11,7 +11,7 @@ from onnxgpu.codegen import backends, cpp, rows
 from onnxgpu.codegen.direct import costs
 from onnxgpu.codegen.direct.followers import ORIGIN, ChannelTotals, SlidingWindow, axis_constants, last_two
 from onnxgpu.codegen.direct.operands import Operands, operations_in
-from onnxgpu.codegen.direct.tiles import Axis, Finishing, Geometry, Tile, WindowWork, Workload
+from onnxgpu.codegen.direct.tiles import Axis, Finishing, Geometry, Tile, WindowWork, Workload, ceil_div
 from onnxgpu.codegen.epilogue import Epilogue
 from onnxgpu.codegen.group import CodegenContext, Reduction, Storage, Store, reads_in
 from onnxgpu.codegen.pointwise import blocks_for
@@ -159,6 +159,10 @@ class DirectConv:
             counts[i] = scalar.maximum(counts[i], covering) if self.chain.stores else counts[i]
         return list(map(_positive, counts))
 
+    def _kinds(self, tile: Tile) -> int:
+        """Returns how many different sets of weights a persistent kernel's blocks have."""
+        return 1 if tile.warps.teams == 1 else self.problem.product.groups * ceil_div(self.work.columns, tile.columns)
+
     def _write_tile(self, writer: KernelWriter, geometry: Geometry) -> None:
         work, tile, warps = self.work, geometry.tile, geometry.tile.warps
         is_unrolled = geometry.turns * work.taps * warps.slabs * warps.columns // 8 <= costs.MOST_UNROLLED_MMAS
@@ -167,6 +171,8 @@ class DirectConv:
             writer,
             "Tile",
             THREADS=32 * warps.count,
+            TEAMS=warps.teams,
+            KINDS=self._kinds(tile),
             WARPS_M=warps.along_m,
             WARPS_K=warps.along_k,
             SLABS=warps.slabs,
@@ -193,7 +199,8 @@ class DirectConv:
             PHASE_PITCH=geometry.phase_pitch,
             PITCH=geometry.pitch,
             PLANE=geometry.plane,
-            STAGE_BYTES=geometry.stage_bytes,
+            PIXEL_BYTES=geometry.pixel_bytes,
+            PIXELS_START=geometry.pixels_start,
             KEPT_START=geometry.kept_start,
             WINDOW_WEIGHTS_START=geometry.window_weights_start,
             TOTALS_START=geometry.totals_start,
@@ -203,20 +210,20 @@ class DirectConv:
                 product = self.problem.product
                 self.grouped.write(struct, product.element_of(0), product.element_of(1), warps.columns)
 
-    def _write_operands(self, writer: KernelWriter, geometry: Geometry, origin: Index, blocks: Expr) -> None:
+    def _write_operands(self, writer: KernelWriter, geometry: Geometry, origin: Index, tiles: Expr) -> None:
         operands, window, (image, down, across, _, part) = self.operands, self.chain.window, origin
         corner = [down * geometry.outputs[0], across * geometry.outputs[1]]
         if window is not None:
             starts = zip(corner, window.axes, window.pads, (geometry.top, geometry.left), strict=True)
             corner = [at * axis.stride - pad + inset for at, axis, pad, inset in starts]
-        sizes = {"blocks": blocks, "height": operands.height, "width": operands.width}
+        sizes = {"tiles": tiles, "height": operands.height, "width": operands.width}
         writer.allow_for(self.problem.rows * 2)
         traits = {"COMPUTES_A": not operands.is_copied, "IS_CHANNELS_FIRST": operands.is_channels_first}
         with define_part(writer, "Operands", sizes, **traits) as struct:
             for number, name in enumerate("AB"):
                 struct.line(f"using {name} = {cpp.storage_type(self.problem.product.element_of(number))};")
-            with struct.nested("DEVICE TileOrigin origin(Index block)") as body:
-                digits = unflatten(variable("block", blocks), [x.extent for x in origin])
+            with struct.nested("DEVICE TileOrigin origin(Index tile)") as body:
+                digits = unflatten(variable("tile", tiles), [x.extent for x in origin])
                 body.line("TileOrigin at;")
                 for name, digit in zip(("image", "down", "across", "batch", "slice"), digits, strict=True):
                     body.line(f"at.{name} = {body.value(digit)};")
@@ -249,19 +256,23 @@ class DirectConv:
         slices = blocks_for(problem.columns, tile.columns)
         extents = self.operands.images, *self._counts(geometry), problem.batches, slices
         origin = tuple(map(variable, ("image", "down", "across", "batch", "slice"), extents))
-        blocks = volume(extents)
+        blocks = tiles = volume(extents)
+        if (teams := tile.warps.teams) > 1:
+            kinds, most = self._kinds(tile), max(1, work.target.multiprocessors // self._kinds(tile))
+            blocks = scalar.minimum(blocks_for(volume(extents[:3]), teams), most) * kinds
+            writer.allow_for(tiles + 2 * teams * most * kinds)
 
         self.instructions.choose(writer)
         for header in "direct_conv.cuh", *([grouped.header] if grouped else []):
             writer.text.line(f'#include "{header}"')
         self._write_tile(writer, geometry)
-        self._write_operands(writer, geometry, origin, blocks)
+        self._write_operands(writer, geometry, origin, tiles)
         self._epilogue(geometry.lanes).write(writer)
         if chain.window is not None:
             chain.window.write(writer, geometry, self._window_epilogue(tile.window_lanes))
         merging = self._write_totals(writer, origin) if chain.totals else []
         parts = ["Operands", "Epilogue", "Window" if chain.window else "Absent", "Totals" if chain.totals else "Absent"]
-        threads, wanted = 32 * tile.warps.count, -(-geometry.blocks // work.target.multiprocessors) + 1
+        threads, wanted = 32 * tile.warps.count * teams, ceil_div(geometry.all_tiles, work.target.multiprocessors) + 1
         with writer.text.nested(f"KERNEL({threads}, {min(costs.resident_blocks(geometry), wanted)})") as body:
             body.line("const Sizes s(p);")
             body.line("let_successor_start();")

@@ -108,6 +108,7 @@ class Warps:
     columns: int
     passes: int = 1
     are_grouped: bool = False  # in fours, for the back end's warpgroup instructions
+    teams: int = 1  # of so many warps. With several, the block is persistent, and they share its weights
 
     @property
     def count(self) -> int:
@@ -138,6 +139,7 @@ class Tile:
         warps = self.warps
         notes = {
             f"{warps.along_k} along K": warps.along_k > 1,
+            f"{warps.teams} teams": warps.teams > 1,
             f"{warps.passes} passes": warps.passes > 1,
             f"{self.stages} stage{'s' * (self.stages > 1)} of {16 * self.chunks} bytes": True,
             f"strips of {self.strip}x{self.window_lanes}": self.window_lanes > 1,
@@ -172,7 +174,8 @@ class Geometry:
         self.weight_bytes = work.taps * tile.columns * tile.chunks * 16
         self.pixel_chunks = self.input_height * self.input_width * self.planes
         self.alignment = 1024 if warps.are_grouped else 128
-        self.stage_bytes = _round_up(self.weight_bytes + self.planes * self.plane * 16, self.alignment)
+        self.pixel_bytes = _round_up(self.planes * self.plane * 16, 128)
+        self.pixels_start = self.weight_bytes * (self.steps if warps.teams > 1 else tile.stages)
 
         self.outputs = work.outputs(0, tile.height), work.outputs(1, tile.width)
         kept_bytes = window_weight_bytes = 0
@@ -185,7 +188,7 @@ class Geometry:
             self.kept_plane = self.frame_height * (self.frame_width + self.skew) + overrun | 1
             kept_bytes = self.kept_plane * tile.columns * window.itemsize
             window_weight_bytes = window.weights * window.y.kernel * window.x.kernel * tile.columns * 4
-        ring = min(tile.stages, self.steps) * self.stage_bytes
+        ring = self.pixels_start + warps.teams * tile.stages * self.pixel_bytes
         partial_sums = warps.along_k * warps.pixels * tile.columns * 4 if warps.along_k > 1 else 0
         self.reuses_ring = warps.passes == 1 and kept_bytes + partial_sums > 0
         self.kept_start = partial_sums if self.reuses_ring else ring
@@ -195,7 +198,7 @@ class Geometry:
 
         y, x = (window.y, window.x) if window else (work.y, work.x)
         self.tiles = ceil_div(y.size, self.outputs[0]) * ceil_div(x.size, self.outputs[1])  # in an image
-        self.blocks = work.images * self.tiles * ceil_div(work.columns, tile.columns)
+        self.all_tiles = work.images * self.tiles * ceil_div(work.columns, tile.columns)
 
     def _framed(self, axis: int) -> tuple[int, int]:
         """Returns where the tile starts in the frame, and the frame's length."""
