@@ -187,12 +187,18 @@ DEVICE float quick_exp2(float a) {
   return a;
 }
 
+DEVICE float quick_sqrt(float a) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
 DEVICE float quick_reciprocal(float a) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
 }
 #else
 DEVICE float quick_exp2(float a) { return exp2f(a); }
+DEVICE float quick_sqrt(float a) { return sqrtf(a); }
 DEVICE float quick_reciprocal(float a) { return 1 / a; }
 #endif
 

@@ -10,7 +10,7 @@ from onnxgpu.ir.expr import Expr
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "=="}
 # Some quick forms lose values near float32's limits, which only float16 has no use for.
-_QUICK = {FLOAT16: ("exp", "div", "tanh", "erf"), BFLOAT16: ("tanh",)}
+_QUICK = {FLOAT16: ("exp", "div", "sqrt", "tanh", "erf"), BFLOAT16: ("tanh",)}
 
 
 def storage_type(dtype: DType) -> str:

@@ -21,7 +21,7 @@ from onnxgpu.ir.dtypes import FLOAT32, UINT32, UINT64, DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Index, Map, Pinned, Reduce, Tensor, variables_for
-from onnxgpu.ir.traverse import substitute
+from onnxgpu.ir.traverse import rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.foldable_norms import Fold, FoldFinder
 from onnxgpu.planner.matching.norms import SQUARES, SUM, Norm
@@ -41,6 +41,14 @@ def _in_narrowest(values: NDArray[np.float32], dtype: DType) -> Tensor:
     return constant(narrow if np.array_equal(narrow.astype(np.float32), values) else values)
 
 
+def _for_result(x: Expr, dtype: DType) -> Expr:
+    """Returns a value with its roots and quotients labelled as `dtype`, for which they may have quicker forms."""
+    args = tuple(_for_result(arg, dtype) for arg in x.args)
+    if x.op in ("sqrt", "div") and x.dtype is FLOAT32:
+        return scalar.apply(x.op, *(arg.narrow(dtype) for arg in args)).widen()
+    return rebuild(x, args)
+
+
 def _row_statistics(x: Tensor, norm: Norm, band: int, element: DType) -> tuple[Tensor | None, Tensor]:
     """Returns each row's mean, if the norm has one, and its factor. Both come from sums for each band of columns.
 
@@ -50,11 +58,11 @@ def _row_statistics(x: Tensor, norm: Norm, band: int, element: DType) -> tuple[T
     shape = width // band, rows
     (own_band, own_row), (within,) = variables_for(shape), variables_for((band,), "r")
     (row,), (each,) = variables_for((rows,)), variables_for(shape[:1], "r")
-    value = x[own_row, own_band * band + within].widen()
+    value, formula = x[own_row, own_band * band + within].widen(), _for_result(norm.factor, element)
     if not norm.is_centred:
         squares = _sum(BandSums, shape, band, value * value)
         total = _sum(RowSums, (rows,), width // band, squares[each, row])
-        return None, generate((rows,), lambda m: substitute(norm.factor, (SQUARES,), (total[m],)))
+        return None, generate((rows,), lambda m: substitute(formula, (SQUARES,), (total[m],)))
 
     sums = _sum(BandSums, shape, band, value)
     deviation = value - sums[own_band, own_row] * (1 / band)
@@ -69,7 +77,7 @@ def _row_statistics(x: Tensor, norm: Norm, band: int, element: DType) -> tuple[T
     def factor(m: Expr) -> Expr:
         # Counting the rounding of the stored copy as variance keeps a row bounded whose deviations are all lost in it.
         of_mean, rounding = total[m] * mean[m], float(np.spacing(element.numpy.type(1))) / 4
-        value = substitute(norm.factor, (SUM, SQUARES), (total[m], spread[m] + of_mean * rounding**2))
+        value = substitute(formula, (SUM, SQUARES), (total[m], spread[m] + of_mean * rounding**2))
         return scalar.where(spread[m] < of_mean * _CONSTANT_ROW**2, 0, value)
 
     return mean, generate((rows,), factor)
