@@ -116,6 +116,17 @@ def test_a_whole_layer_with_a_free_number_of_tokens(device, tensor_cores):
             assert session.statistics.launches == 6
 
 
+def test_rows_may_change_their_order_between_a_product_and_its_residual(device, tensor_cores):
+    layers = Layers(7, batch=3)
+
+    def swapped(x):
+        return layers.add("Transpose", x, perm=[1, 0, 2])
+
+    normed = layers.norm(swapped(layers.linear("x", 64, 64)))
+    output = layers.add("Add", swapped(normed), layers.linear(swapped(layers.mlp(normed)), 64, 64))
+    assert check(*layers.model(output), device, TOLERANCE, precision="tf32").launches == 4
+
+
 def test_rows_that_many_tiles_would_add_up_get_a_launch_for_their_sums(device, tensor_cores, monkeypatch):
     monkeypatch.setattr(quad_sums, "MOST_REPEATED_BYTES", 0)
     assert check(*perceptrons(19, count=1), device, TOLERANCE, precision="tf32").launches == 4

@@ -173,3 +173,10 @@ def test_a_widened_tensor_that_is_read_twice_is_not_stored(device):
         node("Mul", "wide turned", "y"),
     ]
     assert check(model_of(nodes, feeds), feeds, device).launches == 1
+
+
+def test_a_modulation_by_slices_joins_its_norm(device):
+    feeds = {"x": random(2, 9, 40), "both": random(2, 1, 80, seed=1)}
+    nodes = [node("Split", "both", "scale shift", axis=-1, num_outputs=2), node("Add", "scale one", "factor")]
+    nodes += [node("LayerNormalization", "x gain", "n"), node("Mul", "n factor", "m"), node("Add", "m shift", "y")]
+    assert check(model_of(nodes, feeds, {"one": np.float32(1), "gain": random(40)}), feeds, device).launches == 1

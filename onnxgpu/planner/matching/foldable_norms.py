@@ -11,7 +11,7 @@ from onnxgpu.codegen.epilogue.quads import QUAD
 from onnxgpu.codegen.packed_weights import PackedProduct, prologue_variables
 from onnxgpu.codegen.product import Product
 from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
-from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.expr import TRUE, ZERO, Expr
 from onnxgpu.ir.magnitudes import magnitude_of
 from onnxgpu.ir.sizes import flatten, unflatten, volume
 from onnxgpu.ir.tensor import Constant, Map, MatMul, Tensor
@@ -19,6 +19,7 @@ from onnxgpu.ir.traverse import loads_in, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.norms import Norm, as_norm, unrounded, values_along
 from onnxgpu.planner.matching.row_prologue import RowFunction, Tracer
+from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 MOST_BANDS = 256  # of a row, which four threads add up
@@ -27,10 +28,13 @@ LEAST_TYPICAL_GAIN, LEAST_UNDONE_GAIN = 2**-6, 2**-5
 MOST_MEAN = 4.0  # in standard deviations, of the rows that are rounded to TF32 with their means
 
 
-def _is_in_place(load: Expr, tensor: Tensor) -> bool:
+def _keeps_rows(load: Expr, tensor: Tensor, width: Expr) -> bool:
+    """Returns whether a tensor reads each element of another once, with whole rows of this width in any order."""
     source = load.attr
-    is_same_size = load.args[0] is TRUE and volume(source.extents) is volume(tensor.extents)
-    return is_same_size and flatten(load.args[1:], source.extents) is flatten(tensor.variables, tensor.extents)
+    if load.args[0] is not TRUE or volume(source.extents) is not volume(tensor.extents):
+        return False
+    theirs, own = flatten(load.args[1:], source.extents), flatten(tensor.variables, tensor.extents)
+    return theirs is own or (theirs % width is own % width and invert(tensor.variables, theirs, ZERO) is not None)
 
 
 @dataclass
@@ -65,7 +69,7 @@ class FoldFinder:
 
         def is_ready(load: Expr) -> bool:
             if known.get(load.attr) is product:
-                return _is_in_place(load, tensor)
+                return _keeps_rows(load, tensor, product.outputs[0].extents[-1])
             return load.attr.is_constant or self.order.get(self.graph.definition(load.attr), 0) <= self.order[product]
 
         if all(map(is_ready, definition.loads)):
@@ -204,6 +208,12 @@ class FoldFinder:
         while tensor not in self.graph.roots and len(users := self.consumers[tensor]) == 1:
             user, total = users[0], users[0].outputs[0]
             if self.epilogues.get(total) is not product or not isinstance(user, Map) or total.dtype is not result.dtype:
+                break
+            if any(
+                flatten(x.args[1:], tensor.extents) is not flatten(total.variables, total.extents)
+                for x in user.loads
+                if x.attr is tensor
+            ):
                 break
             value = unrounded(user.value)
             at = unflatten(flatten(result.variables, result.extents), total.extents)

@@ -91,6 +91,13 @@ def _scales_a_constant(definition: Map) -> bool:
     return bool(factors) and all(x.op == "load" and (x.attr.is_constant or not x.variables) for x in factors)
 
 
+def _only_shifts_a_slice(tensor: Tensor, definition: Map) -> bool:
+    """Returns whether it adds a number to part of a tensor, as in 1 + scale, which would take a launch of its own."""
+    value = definition.value
+    parts = [x for x in value.args if not x.is_const] if value.op in ("add", "sub") else []
+    return len(parts) == 1 and parts[0].op == "load" and current(parts[0].attr.size) > current(tensor.size)
+
+
 class _Inliner:
     def __init__(self, graph: SegmentGraph, assumptions: Assumptions) -> None:
         self.graph, self.assumptions = graph, assumptions
@@ -166,6 +173,8 @@ class _Inliner:
         if places > 1 and (tensor.is_constant or not isinstance(stage.primitive, Map)):
             return False
         is_repeated = sum(counts) > most and not tensor.is_constant
+        if is_repeated and places == 1 and _only_shifts_a_slice(tensor, definition):
+            return stage.load_count < MOST_LOADS
         if is_repeated and (max(counts) > most or not self._ends_a_norm(tensor)):
             return False
         return stage.load_count + places * len(definition.loads) <= MOST_LOADS

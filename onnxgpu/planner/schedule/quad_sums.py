@@ -10,7 +10,7 @@ from onnxgpu.codegen.product import SUMS, Product
 from onnxgpu.ir.expr import TRUE, Expr, held, variable
 from onnxgpu.ir.sizes import flatten
 from onnxgpu.ir.tensor import Tensor
-from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, rebuild, walk
+from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, rebuild, substitute, walk
 from onnxgpu.planner.schedule.fuse import Group, Member
 from onnxgpu.planner.segment_ir import SegmentIR
 
@@ -47,9 +47,12 @@ def _move_band_sums(group: Group, producer: Group) -> bool:
     values = [x.value for x in producer.members.values()]
     if any(x.op == "held" and x.attr == SUMS and x.args != producer.rows for x in walk(values)):
         return False
-    own_row, column = producer.rows
+    loads, column = loads_in([x.values[0] for x in group.reductions]), producer.rows[1]
+    x = loads[0].attr
+    own_row = flatten(producer.members[x].position, x.extents) // column.extent
     place = Substitution(((band, column // within.extent), (row, own_row), (within, column % within.extent)))
-    loads = loads_in([x.values[0] for x in group.reductions])
+    if column in own_row.variables:
+        return False
     for load in loads:
         member, extents = producer.members[load.attr], load.attr.extents
         if load.args[0] is not TRUE or flatten(place.all(load.args[1:]), extents) is not flatten(
@@ -74,15 +77,20 @@ def _move_row_sums(ir: SegmentIR, group: Group, reader: Group) -> None:
     rounds = context.guess(reader.rows[0].extent * reader.rows[1].extent) / _TILE_ELEMENTS
     row_bytes = part.extent.attr * sum(x.dtype.itemsize for x in group.inputs)
     loads = [x for x in loads_in(x.value for x in reader.members.values()) if x.attr in group.members]
-    is_by_row = all(x.args == (TRUE, reader.rows[0]) and group.members[x.attr].position == group.rows for x in loads)
+    is_by_row = all(x.variables <= {reader.rows[0]} and x.args[0] is TRUE and not x.args[-1].reads for x in loads)
+    is_by_row = is_by_row and all(group.members[x.attr].position == group.rows for x in loads)
     is_operand = any(x.attr in group.members for x in reader.anchor.loads)
     if is_operand or not is_by_row or rounds / context.options.target.multiprocessors * row_bytes > MOST_REPEATED_BYTES:
         return
     own_part = variable("part", part.extent)
     with_sums = _with_sums(group, [x.values[0] for x in group.reductions], ROW_SUM, part)
-    place = Substitution(((group.rows[0], reader.rows[0]), (part, own_part)))
-    values = {x: place(with_sums(member.value)) for x, member in group.members.items()}
-    rewrite = LoadRewriter(lambda load, args: values[load.attr] if load.attr in values else rebuild(load, args))
+
+    def value_of(load: Expr, args: tuple[Expr, ...]) -> Expr:
+        if load.attr not in group.members:
+            return rebuild(load, args)
+        return substitute(with_sums(group.members[load.attr].value), (*group.rows, part), (*args[1:], own_part))
+
+    rewrite = LoadRewriter(value_of)
     reader.members = {
         x: dataclasses.replace(member, value=rewrite(member.value)) for x, member in reader.members.items()
     }
