@@ -122,7 +122,7 @@ def test_rows_may_change_their_order_between_a_product_and_its_residual(device, 
     def swapped(x):
         return layers.add("Transpose", x, perm=[1, 0, 2])
 
-    normed = layers.norm(swapped(layers.linear("x", 64, 64)))
+    normed = layers.norm(layers.add("Relu", swapped(layers.linear("x", 64, 64))))
     output = layers.add("Add", swapped(normed), layers.linear(swapped(layers.mlp(normed)), 64, 64))
     assert check(*layers.model(output), device, TOLERANCE, precision="tf32").launches == 4
 
