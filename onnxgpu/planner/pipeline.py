@@ -19,6 +19,7 @@ from onnxgpu.planner.passes.masked_keys import skip_masked_keys
 from onnxgpu.planner.passes.projections import merge_projections
 from onnxgpu.planner.passes.quantized import multiply_codes
 from onnxgpu.planner.passes.split_k import split_long_products
+from onnxgpu.planner.passes.stacked_terms import reduce_stacked_terms
 from onnxgpu.planner.passes.tied_weights import share_packed_tables
 from onnxgpu.planner.passes.tiers import choose_tiers
 from onnxgpu.planner.passes.weight_order import regroup_weights
@@ -46,6 +47,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "masked_keys": lambda ir: skip_masked_keys(ir.graph, ir.assumptions),
     "split_k": lambda ir: split_long_products(ir.graph, ir.context),
     "folded_norms": lambda ir: fold_norms(ir.graph, ir.options),
+    "stacked_terms": lambda ir: reduce_stacked_terms(ir.graph, ir.options),
     "long_scans": lambda ir: split_long_scans(ir.graph),
     "tied_weights": lambda ir: share_packed_tables(ir.graph),
     "inline": SegmentIR.inline,

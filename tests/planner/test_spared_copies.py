@@ -59,3 +59,24 @@ def test_a_small_product_takes_the_back_end_that_needs_no_copy(device, hopper):
     kernels = [[x.kernel.family for x in plan_for(*heads_times_positions(n), "sm_90a").launches] for n in (24, 2048)]
     assert kernels == [["mma"], ["map", "wgmma"]]
     check(*heads_times_positions(24), device)
+
+
+def deformable_attention(points, reduction="ReduceSum", axis=3):
+    """Each query weights its samples of two feature maps. `points` says how many it takes of each."""
+    feeds, nodes = {"weights": random(2, 1, 30, sum(points))}, []
+    for level, count in enumerate(points):
+        feeds |= {f"map{level}": random(2, 8, 9 - level, 7), f"grid{level}": random(2, 30, count, 2, seed=level)}
+        nodes.append(node("GridSample", f"map{level} grid{level}", f"samples{level}"))
+    nodes += [node("Concat", "samples0 samples1", "stack", axis=3), node("Mul", "stack weights", "terms")]
+    return model_of([*nodes, node(reduction, "terms axis", "y")], feeds, {"axis": np.array([axis])}), feeds
+
+
+@pytest.mark.parametrize(
+    ("case", "columns"),
+    [(((4, 4),), 4), (((1, 1),), None), (((3, 3), "ReduceMax"), 3), (((3, 5),), 8), (((4, 4), "ReduceSum", 2), 30)],
+    ids=str,
+)
+def test_a_reduction_across_equal_parts_computes_them_itself(device, case, columns):
+    launches = plan_for(*deformable_attention(*case), "sm_90a").launches
+    assert f"rows of {columns}," in launches[-1].detail if columns else [x.kernel.family for x in launches] == ["map"]
+    check(*deformable_attention(*case), device)

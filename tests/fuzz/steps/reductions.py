@@ -81,3 +81,14 @@ def top(b):
     axis = b.axis(x)
     count = b.constant([b.random.randint(1, min(20, least(b.shape(x)[axis])))])
     b.add("TopK", x, count, axis=axis, largest=b.random.randint(0, 1), outputs=2)
+
+
+@step("reduction")
+def stacked_terms(b):
+    """A reduction across the parts of a Concat, which mostly takes a term from each part in turn."""
+    x = b.pick("f", range(1, 5))
+    axis = b.random.randrange(len(b.shape(x)))
+    parts = [b.add(name, x, is_pooled=False) for name in b.random.sample(["Tanh", "Abs", "Sigmoid", "Neg"], 3)]
+    stack = b.add("Concat", *parts, axis=axis, is_pooled=False)
+    axes = b.constant([axis if b.chance(0.8) else -1], np.int64)
+    b.add(b.random.choice(["ReduceSum", "ReduceMax", "ReduceMean"]), stack, axes, keepdims=b.random.randint(0, 1))
