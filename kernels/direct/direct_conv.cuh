@@ -9,7 +9,7 @@
 // own, so that one's epilogue overlaps the others' products.
 //
 // Tile has the constants. Operands has the types A and B, the number of tiles(), a tile's origin(), the result's height()
-// and width(), chunk_of_b(), and chunk_of_a() or else compute_a(). onnxgpu/codegen/epilogue.py describes Epilogue. Window and
+// and width(), chunk_of_b(), and chunk_of_a() or else fetch_channels() and compute_a(). onnxgpu/codegen/epilogue.py describes Epilogue. Window and
 // Totals may be Absent.
 #pragma once
 #include "direct_tile.cuh"
@@ -51,22 +51,30 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     DEVICE uint32 row() const { return first_row + rows_on; }
   };
 
-  // A thread's share of ROWS rows of WIDTH chunks, in batches whose loads are under way together.
-  template <int ROWS, int WIDTH, class Pending, class Start, class Finish> static DEVICE void in_batches(Start start, Finish finish) {
-    constexpr int OWN = (ROWS * WIDTH + THREADS - 1) / THREADS, BATCHES = (OWN + Tile::BATCH - 1) / Tile::BATCH, EACH = (OWN + BATCHES - 1) / BATCHES;
-    constexpr int UNROLLED = BATCHES <= 2 ? BATCHES : 1;
+  // A thread's share of ROWS rows of WIDTH chunks, in batches whose loads are under way together. With KEEPS_CHUNK it
+  // takes the same chunk of each row, even if that leaves threads idle. If it `waits` for the inputs, it works out the
+  // first addresses before that.
+  template <int ROWS, int WIDTH, class Pending, bool KEEPS_CHUNK = THREADS % WIDTH == 0, class Locate, class Start, class Finish>
+  static DEVICE void in_batches(bool waits, Locate locate, Start start, Finish finish) {
+    constexpr int BUSY = KEEPS_CHUNK ? THREADS / WIDTH * WIDTH : THREADS, OWN = (ROWS * WIDTH + BUSY - 1) / BUSY;
+    constexpr int BATCHES = (OWN + Tile::BATCH - 1) / Tile::BATCH, EACH = (OWN + BATCHES - 1) / BATCHES, UNROLLED = BATCHES <= 2 ? BATCHES : 1;
+    const bool is_busy = BUSY == THREADS || thread() < BUSY;
 #pragma unroll UNROLLED
     for (uint32 first = 0; first < BATCHES * EACH; first += EACH) {
       auto item = [&](int i) -> Item {
-        if (THREADS % WIDTH == 0) return {thread() / WIDTH, (first + i) * (THREADS / WIDTH), thread() % WIDTH};
+        if (KEEPS_CHUNK) return {thread() / WIDTH, (first + i) * (THREADS / WIDTH), thread() % WIDTH};
         const uint32 number = (first + i) * THREADS + thread();
         return {number / WIDTH, 0, number % WIDTH};
       };
-      auto has = [&](int i) { return (first + i + 1) * THREADS <= ROWS * WIDTH || (first + i) * THREADS + thread() < ROWS * WIDTH; };
+      auto has = [&](int i) { return is_busy && ((first + i + 1) * BUSY <= ROWS * WIDTH || (first + i) * BUSY + thread() < ROWS * WIDTH); };
       Pending pending[EACH];
+      decltype(locate(Item())) sources[EACH];
+#pragma unroll
+      for (int i = 0; i < EACH; ++i) sources[i] = locate(item(i));
+      if (waits) wait_for_inputs();
 #pragma unroll
       for (int i = 0; i < EACH; ++i)
-        if (has(i)) start(pending[i], item(i));
+        if (has(i) || !is_same<Pending, Instructions::Copy>) start(pending[i], item(i), sources[i]);  // a branch would hold up the next loads
 #pragma unroll
       for (int i = 0; i < EACH; ++i)
         if (has(i)) finish(pending[i], item(i));
@@ -82,10 +90,11 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     auto from = [&](Item item) {  // rows go on by a power of two, so the two parts never carry
       return operands.chunk_of_b(at, step, item.first_row / Tile::N + item.rows_on / Tile::N, item.first_row % Tile::N + item.rows_on % Tile::N, item.chunk);
     };
-    in_batches<WEIGHT_ROWS, CHUNKS, Copy>([&](Copy& copy, Item item) { copy.start(to(item), from(item)); }, [&](Copy& copy, Item item) { copy.finish(to(item)); });
+    auto start = [&](Copy& copy, Item item, Chunk source) { copy.start(to(item), source); };
+    in_batches<WEIGHT_ROWS, CHUNKS, Copy>(false, from, start, [&](Copy& copy, Item item) { copy.finish(to(item)); });
   }
 
-  DEVICE void fill_pixels(const TileOrigin& at, int step, SharedAddress stage) {
+  DEVICE void fill_pixels(const TileOrigin& at, int step, SharedAddress stage, bool waits) {
     constexpr int WIDTH = Tile::INPUT_WIDTH, ROWS = Tile::INPUT_HEIGHT * WIDTH;
     auto y = [](Item item) { return Tile::INPUT_HEIGHT > 1 ? item.row() / WIDTH : 0; };
     auto x = [&](Item item) { return item.row() - y(item) * WIDTH; };
@@ -97,19 +106,23 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     if constexpr (Operands::COMPUTES_A) {
       constexpr int UNIT = 16 / sizeof(A);
       using Vector = Packed<A, UNIT>;
-      // Adjacent threads take adjacent pixels if those are what is adjacent in memory.
-      constexpr bool BY_PIXELS = Operands::IS_CHANNELS_FIRST;
+      // Adjacent threads take adjacent pixels if those are what is adjacent in memory. Otherwise each keeps to its channels.
+      constexpr bool BY_PIXELS = !Tile::KEEPS_CHANNELS;
+      constexpr int ALL_ROWS = BY_PIXELS ? ROWS * PLANES : ROWS;
+      const auto channels = operands.fetch_channels(at, step, thread() % PLANES);
       auto placed = [](Item item) { return BY_PIXELS && PLANES > 1 ? Item{item.row() % ROWS, 0, item.row() / ROWS} : item; };
-      auto compute = [&](Vector& vector, Item item) {
+      auto locate = [&](Item item) { return placed({op_min<uint32>(item.row(), ALL_ROWS - 1), 0, item.chunk}); };
+      auto compute = [&](Vector& vector, Item, Item own) {
         decltype(decode(A())) values[UNIT];
-        operands.compute_a(at, step, y(placed(item)), x(placed(item)), placed(item).chunk, values), vector.fill(values);
+        operands.compute_a(at, step, y(own), x(own), own.chunk, channels, values), vector.fill(values);
       };
       auto put = [&](Vector& vector, Item item) { in_shared<UNIT, A>(to(placed(item))) = vector; };
-      in_batches<BY_PIXELS ? ROWS * PLANES : ROWS, BY_PIXELS ? 1 : PLANES, Vector>(compute, put);
+      in_batches<ALL_ROWS, BY_PIXELS ? 1 : PLANES, Vector, true>(waits, locate, compute, put);
     } else {
       using Copy = Instructions::Copy;
-      auto start = [&](Copy& copy, Item item) { copy.start(to(item), operands.chunk_of_a(at, step, y(item), x(item), item.chunk)); };
-      in_batches<ROWS, PLANES, Copy>(start, [&](Copy& copy, Item item) { copy.finish(to(item)); });
+      auto from = [&](Item item) { return operands.chunk_of_a(at, step, y(item), x(item), item.chunk); };
+      auto start = [&](Copy& copy, Item item, Chunk source) { copy.start(to(item), source); };
+      in_batches<ROWS, PLANES, Copy>(waits, from, start, [&](Copy& copy, Item item) { copy.finish(to(item)); });
     }
   }
 
@@ -226,7 +239,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 #pragma unroll 1
     for (int step = team; step < (PERSISTS ? STEPS : AHEAD); step += TEAMS) fill_weights(at, step, weights_in(step));
     next.load_weights(at, epilogue.columns());
-    wait_for_inputs();
+    if (!Tile::HAS_CONSTANT_COLUMNS) wait_for_inputs();
 
     auto column = [&](int band) { return warp_n + (4 * band + int(threadIdx.x % 4)) * LANES; };
     auto has_band = [&](int band) { return Tile::DIVIDES_N || at.slice * Tile::N + column(band) < epilogue.columns(); };
@@ -238,19 +251,19 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 
     Index filled_tile = tile;
     int filled_step = 0;
-    auto fill_next = [&](uint32 stage, bool with_weights) {
+    auto fill_next = [&](uint32 stage, bool is_refill) {
       if constexpr (PERSISTS) {
-        if (filled_tile < operands.tiles()) fill_pixels(operands.origin(filled_tile), filled_step, pixels_in(stage));
+        if (filled_tile < operands.tiles()) fill_pixels(operands.origin(filled_tile), filled_step, pixels_in(stage), !is_refill);
         if (++filled_step == STEPS) filled_step = 0, filled_tile += apart;
-      } else if (!with_weights || (STEPS > AHEAD && filled_step < STEPS)) {
-        if (with_weights) fill_weights(at, filled_step, weights_in(stage));
-        fill_pixels(at, STEPS > 1 ? filled_step++ : 0, pixels_in(stage));
+      } else if (!is_refill || (STEPS > AHEAD && filled_step < STEPS)) {
+        if (is_refill) fill_weights(at, filled_step, weights_in(stage));
+        fill_pixels(at, STEPS > 1 ? filled_step++ : 0, pixels_in(stage), !is_refill);
       }
       Instructions::commit_copies();
     };
 #pragma unroll 1
     for (int stage = 0; stage < AHEAD; ++stage) fill_next(stage, false);
-    if (PERSISTS) Instructions::wait_for_copies<AHEAD - 1>(), Multiplier::publish(), __syncthreads();
+    if (PERSISTS) wait_for_inputs(), Instructions::wait_for_copies<AHEAD - 1>(), Multiplier::publish(), __syncthreads();
 
     float own_totals[BANDS][LANES];
     if constexpr (HAS_OWN_TOTALS) {

@@ -68,7 +68,7 @@ class Layers:
         return self.then(op_type, **window, **attributes)
 
     def scale(self):
-        """Adds a map that no kernel before it can take, as its input has another reader."""
+        """Adds a map with a constant for each channel."""
         return self.then("Mul", self.weight(self.channels, *[1] * self.rank)).then("Sigmoid")
 
     def excite(self):
@@ -98,9 +98,10 @@ def inverted_residual(*shape, stride=1, kernel=3, **settings):
 
 
 def dense_block(*shape):
-    layers = features(*shape).conv(16, 3).name("first").back_to("features").then("Concat", "first", axis=1)
-    layers.name("both").channels += 16
-    return layers.conv(16, 3).name("second").back_to("both").then("Concat", "second", axis=1).then("GlobalMaxPool")
+    layers = features(*shape)
+    for _ in range(2):
+        layers.name("old").conv(16, 3).name("new").back_to("old").then("Concat", "new", axis=1).channels += 16
+    return layers
 
 
 # By name: the layers, and what the detail of their last direct launch must have.
@@ -116,12 +117,13 @@ CHAINS = {
     "volume": (lambda: features(1, 16, 4, 5, 6).conv(16, (3, 2, 3), strides=[2, 1, 1]), ""),
     "tf32": (lambda: features(1, 20, 7, 9, dtype=np.float32).conv(20, 3, 2), ""),
     "bfloat16": (lambda: features(1, 16, 7, 9, dtype=ml_dtypes.bfloat16).conv(32, 3), ""),
-    "concat": (lambda: dense_block(1, 16, 6, 9), ""),
+    "concat": (lambda: dense_block(1, 16, 6, 9).then("GlobalMaxPool"), ""),
     "channels_first": (lambda: Layers(1, 20, 40).conv(32, 7), "computed input"),
     "stem": (lambda: Layers(2, 3, 17, 21).conv(16, 3, 2), "computed input"),
     "stem_stride_1": (lambda: Layers(1, 3, 9, 18).scale().conv(32, 3), "computed input"),
     "stem_tf32": (lambda: Layers(1, 3, 15, 19, dtype=np.float32).conv(16, 5, 2), "computed input"),
     "audio_stem": (lambda: Layers(1, 1, 400).conv(24, 10, 5), ""),
+    "preactivation": (lambda: dense_block(1, 24, 6, 9).scale().conv(32), "computed input"),
     "upsampled": (lambda: features(1, 16, 5, 6).upsample().conv(16, 3), ""),
     "stem_and_pool": (stem, "computed input, windows of 9"),
     "average_pool": (lambda: features(2, 24, 7, 10).conv(32).pool("AveragePool", 2, 2), "windows of 4"),

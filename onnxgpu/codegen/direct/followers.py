@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from onnxgpu.codegen.product import SUMS, Problem
 from onnxgpu.codegen.structs import define_part
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir import algebra, scalar
-from onnxgpu.ir.dtypes import FLOAT32, DType
+from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, held, index, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.tensor import Combiner, Index, Tensor
@@ -154,7 +155,8 @@ def find_window(
     if not are_known or len(weights) > MOST_WEIGHTS or any(x.op != "held" for x in term.variables):
         return None
     stored_as = context.storages[source].dtype
-    kept_as = stored_as if part in (load, load.widen()) and stored_as.itemsize == 2 else FLOAT32
+    is_exact = pixel in (computed, computed.widen()) and (padding.attr == 0 or math.isinf(padding.attr))
+    kept_as = stored_as if is_exact and stored_as in (FLOAT16, BFLOAT16) else FLOAT32
     pixel, reads = context.resolve(pixel), tuple(map(context.resolve, weights))
     return SlidingWindow(result, axes, pads, taps, pixel, kept_as, padding, term, reads, reduction)
 

@@ -163,7 +163,7 @@ class DirectConv:
         """Returns how many different sets of weights a persistent kernel's blocks have."""
         return 1 if tile.warps.teams == 1 else self.problem.product.groups * ceil_div(self.work.columns, tile.columns)
 
-    def _write_tile(self, writer: KernelWriter, geometry: Geometry) -> None:
+    def _write_tile(self, writer: KernelWriter, geometry: Geometry, epilogues: Sequence[Epilogue]) -> None:
         work, tile, warps = self.work, geometry.tile, geometry.tile.warps
         is_unrolled = geometry.turns * work.taps * warps.slabs * warps.columns // 8 <= costs.MOST_UNROLLED_MMAS
         is_staged = work.operand_instructions or not self.instructions.copies_by_itself
@@ -191,6 +191,8 @@ class DirectConv:
             EARLY_ROWS=costs.early_rows(geometry),
             SHARES_ROWS=geometry.shares_rows,
             DIVIDES_N=work.columns % tile.columns == 0,
+            HAS_CONSTANT_COLUMNS=all(rows.is_weight(x) for each in epilogues for x in each.column_reads),
+            KEEPS_CHANNELS=self.operands.keeps_channels(geometry),
             STORES=bool(self.chain.stores),
             REUSES_RING=geometry.reuses_ring,
             INPUT_HEIGHT=geometry.input_height,
@@ -218,8 +220,7 @@ class DirectConv:
             corner = [at * axis.stride - pad + inset for at, axis, pad, inset in starts]
         sizes = {"tiles": tiles, "height": operands.height, "width": operands.width}
         writer.allow_for(self.problem.rows * 2)
-        traits = {"COMPUTES_A": not operands.is_copied, "IS_CHANNELS_FIRST": operands.is_channels_first}
-        with define_part(writer, "Operands", sizes, **traits) as struct:
+        with define_part(writer, "Operands", sizes, COMPUTES_A=not operands.is_copied) as struct:
             for number, name in enumerate("AB"):
                 struct.line(f"using {name} = {cpp.storage_type(self.problem.product.element_of(number))};")
             with struct.nested("DEVICE TileOrigin origin(Index tile)") as body:
@@ -265,11 +266,15 @@ class DirectConv:
         self.instructions.choose(writer)
         for header in "direct_conv.cuh", *([grouped.header] if grouped else []):
             writer.text.line(f'#include "{header}"')
-        self._write_tile(writer, geometry)
+        epilogues = [
+            self._epilogue(geometry.lanes),
+            *([self._window_epilogue(tile.window_lanes)] if chain.window else []),
+        ]
+        self._write_tile(writer, geometry, epilogues)
         self._write_operands(writer, geometry, origin, tiles)
-        self._epilogue(geometry.lanes).write(writer)
+        epilogues[0].write(writer)
         if chain.window is not None:
-            chain.window.write(writer, geometry, self._window_epilogue(tile.window_lanes))
+            chain.window.write(writer, geometry, epilogues[1])
         merging = self._write_totals(writer, origin) if chain.totals else []
         parts = ["Operands", "Epilogue", "Window" if chain.window else "Absent", "Totals" if chain.totals else "Absent"]
         threads, wanted = 32 * tile.warps.count * teams, ceil_div(geometry.all_tiles, work.target.multiprocessors) + 1

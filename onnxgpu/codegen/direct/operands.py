@@ -11,10 +11,11 @@ from onnxgpu.codegen.direct.tiles import Axis, Geometry, ceil_div
 from onnxgpu.codegen.group import CodegenContext, reads_in, steps_by_one
 from onnxgpu.codegen.lanes import Lanes
 from onnxgpu.codegen.product import Packing, Problem
+from onnxgpu.codegen.rows import is_weight
 from onnxgpu.codegen.writer import Block
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.expr import ONE, ZERO, Expr, index, variable
-from onnxgpu.ir.sizes import unflatten, volume
+from onnxgpu.ir.sizes import same, unflatten, volume
 from onnxgpu.ir.tensor import Index
 from onnxgpu.ir.traverse import substitute, walk
 
@@ -83,7 +84,7 @@ class Operands:
         """Returns how far apart the pixels start, if they are overlapping runs of one row. Otherwise it is 0."""
         (_, channel, *_, x), window = self.tensor.variables, self.window
         pads = (window.pads_before[-1], window.pads_after[-1])
-        is_plain = (window.kernel[-1], window.strides[-1]) == (1, 1) and all(scalar.to_expr(x) is ZERO for x in pads)
+        is_plain = (window.kernel[-1], window.strides[-1]) == (1, 1) and all(same(x, 0) for x in pads)
         *others, last = self.pixels.args
         step = algebra.terms_of(last).get(x, 0)
         if not is_plain or last is not x * step + channel or any({x, channel} & each.variables for each in others):
@@ -127,9 +128,21 @@ class Operands:
             [scalar.clamp(x, 0, size - 1) for x, size in zip(position, sizes, strict=True)], lanes.variable
         )
         is_inside = scalar.all_of(map(scalar.within, position, sizes))
+        pads = (*self.window.pads_before, *self.window.pads_after)
+        if all(same(pad, 0) for pad in pads) and not self.run_step:  # only results that are dropped read outside it
+            is_inside = position[1] < sizes[1]
         if self.channels % self.unit and not self.run_step:
             is_inside &= position[1] * self.unit + lanes.variable < self.channels
         return scalar.where(is_inside, value, scalar.const(0, value.dtype))
+
+    def keeps_channels(self, geometry: Geometry) -> bool:
+        """Returns whether each thread computes the same channels of all its pixels."""
+        return not self.is_channels_first and not self.run_step and geometry.planes <= 32 * geometry.tile.warps.count
+
+    @staticmethod
+    def _channel_reads(value: Expr, lanes: Lanes) -> list[Expr]:
+        """Returns the reads of constants that all pixels share, which need not wait for the inputs."""
+        return [x for x in lanes.fetchable([value]) if is_weight(x) and not {"y", "x"} & {v.attr for v in x.variables}]
 
     def instructions(self) -> int:
         """Returns about how many it takes to compute a chunk, or 0 if chunks are copied."""
@@ -138,7 +151,8 @@ class Operands:
         lanes, wide = Lanes(self.unit), index(1 << 16)
         at = variable("image", self.images), variable("y", wide), variable("x", wide)
         value = self._computed_chunk(*self._source(*at, ZERO, variable("chunk", index(self.chunks))), lanes)
-        loads = sum(6 if lanes.access(x) else 5 * self.unit for x in reads_in([value]))
+        shared = [] if self.is_channels_first or self.run_step else self._channel_reads(value, lanes)
+        loads = sum(2 if x in shared else 8 if lanes.access(x) else 5 * self.unit for x in reads_in([value]))
         return loads + self.unit * (operations_in([value]) + 1)
 
     def write_pixels(self, part: Block, geometry: Geometry, image: Expr, top: Expr, left: Expr) -> None:
@@ -158,9 +172,13 @@ class Operands:
             return
         lanes = Lanes(self.unit)
         value = self._computed_chunk(position, sizes, lanes)
-        header = "DEVICE void " + _SIGNATURE.format("compute_a", "y", "x", f", {cpp.value_type(value.dtype)}* values")
-        with part.nested(header) as body, lanes.loop(body, [value]) as lane:
-            lane.line(f"values[lane] = {lane.value(value)};")
+        shared = self._channel_reads(value, lanes) if self.keeps_channels(geometry) else []
+        fetched = lanes.define_fetch(part, "Channel", "const TileOrigin& at, int step, int chunk", shared)
+        more = f", const ChannelValues& channels, {cpp.value_type(value.dtype)}* values"
+        with part.nested("DEVICE void " + _SIGNATURE.format("compute_a", "y", "x", more)) as body:
+            body.fetched.update(fetched)
+            with lanes.loop(body, [value]) as lane:
+                lane.line(f"values[lane] = {lane.value(value)};")
 
     def _step(self, geometry: Geometry, chunks: int) -> tuple[Expr, Expr]:
         """Returns the tap along the outer axes, and the chunk of the channels."""
