@@ -21,6 +21,7 @@ from tests.memory import checked
 from tests.support.concat_models import Network, densenet, esrgan, inception, yolo_block
 from tests.support.graphs import check, check_session, model_of, node, random
 from tests.support.plans import aliasing_seen, plan_for
+from tests.support.tiles import implicit_gemms
 
 SHAPE = (2, 16, 5, 6)
 
@@ -80,6 +81,7 @@ def concat_maps(launches):
 
 @pytest.mark.parametrize("name", NO_COPIES)
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", np.float16), ("sm_80", np.float32)])
+@implicit_gemms()
 def test_no_launch_copies_for_a_concat(name, arch, dtype):
     options = {"arch": arch, "precision": "fp16"}
     model, feeds = built(NO_COPIES[name], dtype=dtype)
@@ -118,6 +120,7 @@ def test_concats_in_place_on_tensor_cores(name, tier, dtype, precision, dynamic,
             check_session(session, model, each, 2e-2)
 
 
+@implicit_gemms()
 def test_tensor_maps_describe_the_slice_and_compile():
     launches = plan_for(*built(yolo_block, dtype=np.float16), "sm_90a").launches
     _, _, half, whole = launches
@@ -180,6 +183,7 @@ def test_a_concat_that_its_reader_inlines_costs_no_launch():
     assert [x.kernel for x in launches_of(model, feeds)] == ["wgmma", "reduce"]
 
 
+@implicit_gemms()
 def test_a_concat_that_is_split_again_keeps_nothing_from_fusing():
     n = Network(SHAPE, np.float16)
     a, b = (n.conv("x", 8, activation=None) for _ in range(2))
@@ -203,6 +207,7 @@ def test_an_operand_that_another_product_reads_needs_no_copy(axis):
     assert [x.kernel for x in launches_of(model, feeds)] == ["wgmma"] * 3
 
 
+@implicit_gemms()
 def test_layers_of_one_shape_share_a_kernel_and_one_buffer():
     segment = plan_for(*built(partial(densenet, layers=20), dtype=np.float16), "sm_90a")
     assert len({x.written[0] for x in segment.launches if x.kernel.family == "wgmma"}) == 2
@@ -260,6 +265,7 @@ def test_a_bundle_holds_the_plan(device, tmp_path):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize(("widths", "copies"), [((16, 24), 0), ((16, 21), 0), ((13, 24), 1)])
+@implicit_gemms()
 def test_a_slice_is_a_products_operand_unless_it_is_unaligned(arch, widths, copies):
     n = Network(SHAPE, np.float16)
     model = n.model(*(n.conv(x, 8) for x in n.split(n.conv("x", sum(widths)), *widths)))
