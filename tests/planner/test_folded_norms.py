@@ -116,15 +116,19 @@ def test_a_whole_layer_with_a_free_number_of_tokens(device, tensor_cores):
             assert session.statistics.launches == 6
 
 
-def test_rows_may_change_their_order_between_a_product_and_its_residual(device, tensor_cores):
+@pytest.mark.parametrize("is_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_rows_may_change_their_order_before_a_norm_and_after(device, tensor_cores, is_first):
     layers = Layers(7, batch=3)
 
     def swapped(x):
         return layers.add("Transpose", x, perm=[1, 0, 2])
 
-    normed = layers.norm(layers.add("Relu", swapped(layers.linear("x", 64, 64))))
-    output = layers.add("Add", swapped(normed), layers.linear(swapped(layers.mlp(normed)), 64, 64))
-    assert check(*layers.model(output), device, TOLERANCE, precision="tf32").launches == 4
+    x = layers.add("Relu", swapped(layers.linear("x", 64, 64)))
+    normed = layers.norm(x)
+    output = layers.add("Add", x if is_first else normed, swapped(layers.mlp(swapped(normed))))
+    model, feeds = layers.model(output)
+    assert check(model, feeds, device, TOLERANCE, precision="tf32").launches == 3
+    assert families(model, feeds, dynamic=[size_name("x", 0), size_name("x", 1)]) == ["wgmma"] * 3
 
 
 def test_rows_that_many_tiles_would_add_up_get_a_launch_for_their_sums(device, tensor_cores, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,12 +37,44 @@ def _keeps_rows(load: Expr, tensor: Tensor, width: Expr) -> bool:
     return theirs is own or (theirs % width is own % width and invert(tensor.variables, theirs, ZERO) is not None)
 
 
+def _is_part_of_a_norm(graph: SegmentGraph, tensor: Tensor) -> bool:
+    """Returns whether a tensor only copies, casts or squares another."""
+    definition = graph.definition(tensor)
+    if not isinstance(definition, Map):
+        return False
+    value = unrounded(definition.value)
+    is_square = value.op == "mul" and value.args[0] is value.args[1]
+    return (unrounded(value.args[0]) if is_square else value).op == "load"
+
+
+def _source_row(a: Tensor) -> Expr:
+    """Returns which row of the tensor that an operand is a view of its row is, if it only reorders the rows."""
+    (row, k), load = prologue_variables(a), unrounded(a[prologue_variables(a)])
+    if load.op != "load" or volume(load.attr.extents) is not volume(a.extents):
+        return row
+    offset = flatten(load.args[1:], load.attr.extents)
+    source = offset // k.extent
+    return source if offset % k.extent is k and invert((row,), source, ZERO) is not None else row
+
+
+class _NormTracer(Tracer):
+    """A tracer that goes no further back than a norm's input."""
+
+    epilogues: Container[Tensor] = ()  # tensors that are known to be no more than that
+
+    def _of_definition(self, load: Expr, steps: int) -> RowFunction | None:
+        is_part = _is_part_of_a_norm(self.graph, load.attr)
+        found = super()._of_definition(load, steps) if is_part or load.attr not in self.epilogues else None
+        return found if found and (found.totals or is_part) else None
+
+
 @dataclass
 class Fold:
     """A norm of a product's epilogue `x`, with the products that read it and the tensors that it is made of."""
 
     x: Tensor
     norm: Norm
+    row: Expr  # of x, for each row of the products that read the norm
     band: int  # how many columns that product's quads have
     products: list[Product] = field(default_factory=list)
     tensors: dict[Tensor, None] = field(default_factory=dict)
@@ -75,27 +107,25 @@ class FoldFinder:
         if all(map(is_ready, definition.loads)):
             known[tensor] = product
 
-    def _is_part_of_a_norm(self, tensor: Tensor) -> bool:
-        """Returns whether it only copies, casts or squares another."""
-        definition = self.graph.definition(tensor)
-        if not isinstance(definition, Map):
-            return False
-        value = unrounded(definition.value)
-        return (
-            unrounded(value.args[0]) if value.op == "mul" and value.args[0] is value.args[1] else value
-        ).op == "load"
-
     def _as_norm(self, a: Tensor, load: Expr) -> tuple[RowFunction, Norm] | None:
         """Returns the norm that a load is, which is written in the variables of the operand `a`."""
-        tracer = Tracer(self.graph, a, lambda x: x in self.epilogues and not self._is_part_of_a_norm(x))
+        tracer = _NormTracer(self.graph, a, _source_row(a))
+        tracer.epilogues = self.epilogues
         function = tracer.of_load(load)
         norm = as_norm(function, tracer.terms, tracer.variables[1]) if function and function.totals else None
         return (function, norm) if function and norm else None
 
+    @staticmethod
+    def _load_for(a: Tensor, tensor: Tensor) -> Expr:
+        """Returns the element of a tensor before the operand `a` that is in the place of the operand's."""
+        row, k = prologue_variables(a)
+        return tensor.plain_load(
+            unflatten(flatten((row if tensor is a else _source_row(a), k), a.extents), tensor.extents)
+        )
+
     def _traced(self, a: Tensor, tensor: Tensor) -> tuple[RowFunction, Norm] | None:
         """Returns the norm of an epilogue that a tensor with the elements of the operand `a` is."""
-        position = unflatten(flatten(prologue_variables(a), a.extents), tensor.extents)
-        found = self._as_norm(a, tensor.plain_load(position)) if volume(tensor.extents) is volume(a.extents) else None
+        found = self._as_norm(a, self._load_for(a, tensor)) if volume(tensor.extents) is volume(a.extents) else None
         return found if found and found[0].source.attr in self.epilogues else None
 
     def _band(self, x: Tensor) -> int:
@@ -120,8 +150,8 @@ class FoldFinder:
 
     def _has_small_means(self, x: Tensor, a: Tensor) -> bool:
         """Returns whether x is a sum of a product, constants and an earlier norm, which all have small means."""
-        producer, (row, k) = self.epilogues[x], prologue_variables(a)
-        terms, mean, spread = [x.plain_load(unflatten(flatten((row, k), a.extents), x.extents))], 0.0, 0.0
+        producer, k = self.epilogues[x], prologue_variables(a)[1]
+        terms, mean, spread = [self._load_for(a, x)], 0.0, 0.0
         while terms:
             term = unrounded(terms.pop())
             source = self.graph.definition(term.attr) if term.op == "load" else None
@@ -157,7 +187,7 @@ class FoldFinder:
         """Returns whether a map is, or only leads to, part of the epilogue of a product after the one of x."""
         while self.epilogues.get(tensor, self.epilogues[fold.x]) is self.epilogues[fold.x]:
             users = self.consumers[tensor]
-            if tensor in self.graph.roots or len(users) != 1 or not self._is_part_of_a_norm(tensor):
+            if tensor in self.graph.roots or len(users) != 1 or not _is_part_of_a_norm(self.graph, tensor):
                 return False
             tensor = users[0].outputs[0]
         return True
@@ -167,7 +197,7 @@ class FoldFinder:
             result = user.outputs[0]
             if user in fold.products or result in fold.tensors:
                 continue
-            is_on_the_way = self._is_part_of_a_norm(result) and result not in self.graph.roots
+            is_on_the_way = _is_part_of_a_norm(self.graph, result) and result not in self.graph.roots
             if not is_on_the_way or next(self._other_users(result, fold), None) is not None:
                 yield result
 
@@ -178,7 +208,9 @@ class FoldFinder:
             if tensor in self.graph.roots or len(users) > 1:
                 return False
             if users:
-                found = self._traced(fold.products[0].operands[0], tensor)
+                a = fold.products[0].operands[0]
+                is_reordered = tensor is a and fold.row is not prologue_variables(a)[0]
+                found = None if is_reordered else self._traced(a, tensor)
                 if found is None or not found[1].equals(fold.norm) or not self._is_added_later(users[0], fold):
                     return False
                 fold.residuals.append(tensor)
@@ -195,9 +227,10 @@ class FoldFinder:
             if product.element.itemsize == 1 or (traced := self._traced(a, a)) is None:
                 continue
             (function, norm), x = traced, traced[0].source.attr
-            if self._suits(x, norm, product) and (
-                fold := found.setdefault(x, Fold(x, norm, self._band(x)))
-            ).norm.equals(norm):
+            if not self._suits(x, norm, product):
+                continue
+            fold = found.setdefault(x, Fold(x, norm, _source_row(a), self._band(x)))
+            if fold.norm.equals(norm) and fold.row is _source_row(a):
                 fold.products.append(product)
                 fold.tensors.update(dict.fromkeys(function.absorbed))
         return list(filter(self._is_complete, found.values()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen.packed_weights import INPUT, TOTAL, prologue_variables
@@ -39,17 +39,17 @@ class RowFunction:
 
 
 class Tracer:
-    """Follows an operand back for as long as it is a function of one tensor's row, or until `stops_at` a tensor."""
+    """Follows an operand back for as long as it is a function of one tensor's `row`, which is by default its own."""
 
-    def __init__(self, graph: SegmentGraph, a: Tensor, stops_at: Callable[[Tensor], bool] = lambda _: False) -> None:
-        self.stops_at = stops_at
+    def __init__(self, graph: SegmentGraph, a: Tensor, row: Expr | None = None) -> None:
         self.graph, self.a, self.variables = graph, a, prologue_variables(a)
+        self.position = self.variables[0] if row is None else row, self.variables[1]
         self.terms: dict[Expr, Expr] = {}  # what each placeholder sums
         self._known: dict[Expr, RowFunction | None] = {}
 
     def of_load(self, load: Expr, steps: int = 0) -> RowFunction | None:
         if load not in self._known:
-            is_aligned = self._is_at(load, flatten(self.variables, self.a.extents), volume(self.a.extents))
+            is_aligned = self._is_at(load, flatten(self.position, self.a.extents), volume(self.a.extents))
             itself = RowFunction(load, load) if is_aligned and load.dtype.compute is FLOAT32 else None
             self._known[load] = self._of_definition(load, steps) or itself
         return self._known[load]
@@ -60,8 +60,8 @@ class Tracer:
         return load.args[0] is TRUE and volume(extents) is size and flatten(load.args[1:], extents) is offset
 
     def _of_definition(self, load: Expr, steps: int) -> RowFunction | None:
-        tensor, (row, k) = load.attr, self.variables
-        if self.graph.is_given(tensor) or steps > MOST_STEPS or load.args[0] is not TRUE or self.stops_at(tensor):
+        tensor, (row, k) = load.attr, self.position
+        if self.graph.is_given(tensor) or steps > MOST_STEPS or load.args[0] is not TRUE:
             return None
         source = self.graph.definition(tensor)
         if isinstance(source, Map) and not source.is_kept:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.codegen.epilogue.quads import BandSums, RowSums
+from onnxgpu.codegen.packed_weights import prologue_variables
 from onnxgpu.codegen.product import Product
 from onnxgpu.ir import scalar, views
 from onnxgpu.ir.build import combiner, constant, generate, reduce_tuples, simple_combiner
@@ -25,6 +26,7 @@ from onnxgpu.ir.traverse import rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.foldable_norms import Fold, FoldFinder
 from onnxgpu.planner.matching.norms import SQUARES, SUM, Norm
+from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 _CONSTANT_ROW = 2.0**-19  # of its mean: a row that deviates less has only the error of its sum
@@ -113,7 +115,11 @@ class _Folder:
             assert isinstance(definition, Map)
             x = generate(x.shape, lambda *_: definition.value)
             graph.note_origins((x,), (fold.x,))
-        x = views.reshape(x, shape)
+        rows, own_row = views.reshape(x, shape), prologue_variables(fold.products[0].operands[0])[0]
+        x = generate(shape, lambda m, k: rows[substitute(fold.row, (own_row,), (m,)), k])
+        inverse = invert((own_row,), fold.row, x.variables[0])
+        assert inverse is not None
+        (self.own_row,) = inverse  # the copy's row for each of x
         # Dividing the gains by a power of two keeps every element of the copy from growing.
         self.scale = 2.0 ** math.ceil(math.log2(np.abs(self.norm.gain).max()))
         self.gains = self.norm.gain / np.float32(self.scale)
@@ -143,7 +149,7 @@ class _Folder:
         self.graph.redefine(total, views.reshape(pinned, total.shape), (result,))
 
     def _replace(self, tensor: Tensor, value: Expr) -> None:
-        equal = generate(self.copy.shape, lambda *_: value.narrow(tensor.dtype))
+        equal = generate(self.copy.shape, lambda m, _: substitute(value, (m,), (self.own_row,)).narrow(tensor.dtype))
         self.graph.redefine(tensor, views.reshape(equal, tensor.shape))
 
     def replace_residuals(self) -> None:

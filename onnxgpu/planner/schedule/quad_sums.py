@@ -12,6 +12,7 @@ from onnxgpu.ir.sizes import flatten
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, rebuild, substitute, walk
 from onnxgpu.planner.schedule.fuse import Group, Member
+from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_ir import SegmentIR
 
 # Each tile adds up its rows anew. Beyond this many bytes of a row on each multiprocessor, a launch is quicker.
@@ -48,17 +49,17 @@ def _move_band_sums(group: Group, producer: Group) -> bool:
     if any(x.op == "held" and x.attr == SUMS and x.args != producer.rows for x in walk(values)):
         return False
     loads, column = loads_in([x.values[0] for x in group.reductions]), producer.rows[1]
-    x = loads[0].attr
-    own_row = flatten(producer.members[x].position, x.extents) // column.extent
-    place = Substitution(((band, column // within.extent), (row, own_row), (within, column % within.extent)))
-    if column in own_row.variables:
+    offsets = [[flatten(at, x.attr.extents) for at in (x.args[1:], producer.members[x.attr].position)] for x in loads]
+    loop = invert((band, row, within), offsets[0][0], offsets[0][1])
+    if (
+        loop is None
+        or column in loop[1].variables
+        or (loop[0], loop[2]) != (column // within.extent, column % within.extent)
+    ):
         return False
-    for load in loads:
-        member, extents = producer.members[load.attr], load.attr.extents
-        if load.args[0] is not TRUE or flatten(place.all(load.args[1:]), extents) is not flatten(
-            member.position, extents
-        ):
-            return False
+    place = Substitution(zip((band, row, within), loop, strict=True))
+    if any(x.args[0] is not TRUE for x in loads) or any(place(own) is not known for own, known in offsets):
+        return False
     # The loads become placeholders first, as the two groups' variables may have the same names.
     stand_ins = {load: held(f"load {number}", load.dtype) for number, load in enumerate(loads)}
     terms = [LoadRewriter(lambda load, _: stand_ins[load])(x.values[0]) for x in group.reductions]
