@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from onnxgpu.codegen import backends, pointwise, rows, scan, scatter, stencil
 from onnxgpu.codegen.attention import CacheWrite, DecodeAttention
@@ -29,7 +29,7 @@ from onnxgpu.planner.segment_ir import SegmentIR
 __all__ = ["Destination", "Emitted", "emit_segment"]
 
 
-@dataclass
+@dataclasses.dataclass
 class Emitted:
     """A segment's launches, and where they leave each stored tensor."""
 
@@ -45,11 +45,18 @@ class _GroupEmitter:
     def __init__(self, ir: SegmentIR, group: Group) -> None:
         self.ir, self.group, self.context, self.storages = ir, group, ir.context, ir.storages
         self.launches: list[Launch] = []
-        self.stores = {} if group in ir.direct else ir.stores(group)
+        self.stores = ir.stores(group)
 
     def emit(self) -> list[Launch]:
-        if self.group in self.ir.direct:
-            return self.ir.direct[self.group].emit()
+        direct, rival = self.ir.direct.get(self.group), self.ir.rivals.get(self.group)
+        if rival is None:
+            return direct.emit() if direct else self._by_its_primitive()
+        (own,), (gemm,) = rival.emit(), self._by_its_primitive()
+        first, second = (own, gemm) if direct else (gemm, own)
+        first.variants += (dataclasses.replace(second, variants=()), *second.variants[:2])
+        return [first]
+
+    def _by_its_primitive(self) -> list[Launch]:
         if (stage := self.group.anchor) is None:
             return self._maps_and_reductions()
         primitive, values = stage.primitive, list(map(self.context.resolve, stage.expressions))

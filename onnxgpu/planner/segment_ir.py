@@ -35,6 +35,7 @@ class SegmentIR:
         self.aliases: dict[Tensor, Alias] = {}
         self.storages: dict[Tensor, Storage] = {}
         self.direct: dict[Group, DirectConv] = {}  # the generators of the convolutions that are no implicit GEMMs
+        self.rivals: dict[Group, DirectConv] = {}  # of those that tuning times in both forms
         self.context = CodegenContext(options, assumptions, self.storages)
         self.remarks: list[str] = []  # optimisations that did not apply, and why
 

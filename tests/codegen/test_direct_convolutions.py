@@ -265,6 +265,12 @@ def test_without_fusion_a_convolution_keeps_to_its_own_work():
     assert "windows" not in launch.detail
 
 
+def test_tuning_times_both_forms_of_a_convolution_that_has_nothing_fused():
+    model, feeds = features(4, 64, 56, 56).conv(64, 3).then("Softmax", axis=1).model()
+    launch = plan_for(model, feeds, "sm_90a", tune=True).launches[1]
+    assert {x.kernel.family for x in (launch, *launch.variants)} == {"direct", "wgmma"}
+
+
 def test_weights_that_a_run_computes_stay_with_the_gemm():
     """The direct kernel fetches its weights before earlier kernels have ended."""
     feeds = {"x": random(1, 16, 9, 9, dtype=HALF), "w": random(16, 16, 3, 3, dtype=HALF)}

@@ -47,7 +47,7 @@ class DirectTile:
 
 def implicit_gemms():
     """Gives no convolution to the direct kernel."""
-    return mock.patch.object(direct, "MOST_SHARE", 0)
+    return mock.patch.multiple(direct, MOST_SHARE=0, MOST_TUNED_SHARE=0)
 
 
 @contextlib.contextmanager

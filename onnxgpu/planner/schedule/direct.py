@@ -29,6 +29,7 @@ from onnxgpu.planner.schedule.layout import new_storage
 from onnxgpu.planner.segment_ir import SegmentIR
 
 MOST_SHARE = 0.95  # of the separate launches' time, as both are only estimates
+MOST_TUNED_SHARE = 1.5
 
 
 @dataclass(frozen=True)
@@ -136,15 +137,17 @@ class _Chooser:
                     chain = dataclasses.replace(chain, stores=stores)
                 yield _Option(chain, (*option.groups, reader), option.cycles + self._alone(reader, 2))
 
+    def _is_readable(self, chain: Chain) -> bool:
+        return backends.can_read(chain.problem.product, 0, self.context.resolve(chain.operands[0]))
+
     def _is_only_a_gemm(self, chain: Chain) -> bool:
-        problem = chain.problem
-        return problem.taps is ONE and backends.can_read(problem.product, 0, self.context.resolve(chain.operands[0]))
+        return chain.problem.taps is ONE and self._is_readable(chain)
 
     def _as_gemm(self, chain: Chain) -> float | None:
         """Returns the time of the implicit GEMM, with that of copying an input which it cannot read."""
         context, problem, product = self.context, chain.problem, chain.problem.product
         operands, x, copying = list(map(context.resolve, chain.operands)), product.operands[0], 0.0
-        if not backends.can_read(product, 0, operands[0]):
+        if not self._is_readable(chain):
             copy = new_storage(x, Layout(1, product.alignment), product.element, False)
             operands[0], nbytes = copy.read(x.variables, x.dtype), context.guess(copy.buffer.nbytes)
             copying = costs.simple_launch(context.options.target, 2 * nbytes, nbytes, False)
@@ -169,8 +172,11 @@ class _Chooser:
             return
         generators = [DirectConv(self.context, option.chain) for option in options]
         gains = [MOST_SHARE * (as_gemm + x.cycles) - each.cycles() for x, each in zip(options, generators, strict=True)]
+        best = gains.index(max(gains))
+        is_alone = options[0].chain is plain and (best == 0 or max(gains) <= 0) and self._is_readable(plain)
+        if self.ir.options.tune and is_alone and generators[0].cycles() < MOST_TUNED_SHARE * as_gemm:
+            self.ir.rivals[group] = generators[0]
         if max(gains) > 0:
-            best = gains.index(max(gains))
             self.ir.direct[group] = generators[best]
             self._merge(group, options[best].groups)
 
