@@ -9,6 +9,7 @@ from onnxgpu.inspection import inspect
 from tests.planner.test_quantized_products import E4M3, codes
 from tests.support.graphs import check, model_of, node, random
 from tests.support.plans import plan_for
+from tests.support.tiles import implicit_gemms
 
 pytestmark = pytest.mark.usefixtures("tensor_cores")
 
@@ -71,6 +72,7 @@ def stored_types(model, feeds):
 
 @pytest.mark.parametrize("zero", [np.int8(0), np.int8(-128), np.uint8(128), np.uint8(77)], ids=repr)
 @pytest.mark.parametrize("block", [residual_block, split_block])
+@implicit_gemms()
 def test_each_convolution_is_one_launch_that_stores_bytes(block, zero):
     copy_to_channels_last, *others = stored_types(*block(zero))
     assert len(others) == sum(x.op_type == "Conv" for x in block(zero)[0].graph.node)

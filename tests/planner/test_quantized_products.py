@@ -37,7 +37,7 @@ def qdq(op_type, x, weights, axis, channels, w_zero=0, requantises=False, **attr
 
 def multiplies_bytes(model, feeds, tier=None):
     plan = inspect(model, feeds, tier=tier).plan
-    (product,) = (launch for launch in plan.launches if launch.kernel in backends.tiers())
+    (product,) = (launch for launch in plan.launches if launch.kernel in (*backends.tiers(), "direct"))
     return "using Accumulator = int32;" in plan.sources[product.source_file]
 
 
@@ -67,7 +67,7 @@ def test_sums_beyond_float32s_integers_are_exact_without_tensor_cores(device):
 
 def test_the_next_quantiser_is_the_epilogue():
     model, feeds = qdq("Conv", codes(np.int8, 1, 64, 8, 8), codes(np.int8, 64, 64, 1, 1), 0, (), requantises=True)
-    assert inspect(model, feeds).plan.launches[-1].kernel in ("mma", "wgmma")
+    assert inspect(model, feeds).plan.launches[-1].kernel in ("mma", "wgmma", "direct")
     assert multiplies_bytes(model, feeds)
 
 
