@@ -57,7 +57,8 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
   template <int ROWS, int WIDTH, class Pending, bool KEEPS_CHUNK = THREADS % WIDTH == 0, class Locate, class Start, class Finish>
   static DEVICE void in_batches(bool waits, Locate locate, Start start, Finish finish) {
     constexpr int BUSY = KEEPS_CHUNK ? THREADS / WIDTH * WIDTH : THREADS, OWN = (ROWS * WIDTH + BUSY - 1) / BUSY;
-    constexpr int BATCHES = (OWN + Tile::BATCH - 1) / Tile::BATCH, EACH = (OWN + BATCHES - 1) / BATCHES, UNROLLED = BATCHES <= 2 ? BATCHES : 1;
+    constexpr int MOST = is_same<Pending, Instructions::Copy> && Instructions::COPIES_BY_ITSELF ? 12 : Tile::BATCH;
+    constexpr int BATCHES = (OWN + MOST - 1) / MOST, EACH = (OWN + BATCHES - 1) / BATCHES, UNROLLED = BATCHES <= 2 ? BATCHES : 1;
     const bool is_busy = BUSY == THREADS || thread() < BUSY;
 #pragma unroll UNROLLED
     for (uint32 first = 0; first < BATCHES * EACH; first += EACH) {

@@ -124,6 +124,8 @@ CHAINS = {
     "stem_tf32": (lambda: Layers(1, 3, 15, 19, dtype=np.float32).conv(16, 5, 2), "computed input"),
     "audio_stem": (lambda: Layers(1, 1, 400).conv(24, 10, 5), ""),
     "preactivation": (lambda: dense_block(1, 24, 6, 9).scale().conv(32), "computed input"),
+    "separable": (lambda: features(2, 24, 9, 11).depthwise(3, 2).conv(40), "computed input"),
+    "pooled_input": (lambda: features(1, 16, 7, 9).pool("MaxPool", 3, 1, 1).conv(16), "computed input"),
     "upsampled": (lambda: features(1, 16, 5, 6).upsample().conv(16, 3), ""),
     "stem_and_pool": (stem, "computed input, windows of 9"),
     "average_pool": (lambda: features(2, 24, 7, 10).conv(32).pool("AveragePool", 2, 2), "windows of 4"),

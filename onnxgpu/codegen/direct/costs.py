@@ -61,18 +61,26 @@ def early_rows(geometry: Geometry) -> int:
     return max(1, min(fitting, ceil_div(2 * warps.slabs, warps.along_k)))
 
 
+def batch_of_chunks(geometry: Geometry) -> int:
+    """Returns how many chunks a thread has under way at once, where they wait in registers."""
+    work = geometry.work
+    return max(1, min(8 if geometry.steps == 1 else 6, 72 // max(4, work.computing.words if work.computing else 0)))
+
+
 def registers(geometry: Geometry) -> int:
     """Returns an estimate of a thread's registers."""
     work, tile, warps, finishing = geometry.work, geometry.tile, geometry.tile.warps, geometry.work.finishing
     copies = (geometry.pixel_chunks + geometry.weight_bytes // 16) // (32 * warps.count)
-    is_staged = work.operand_instructions or not work.instructions.copies_by_itself
-    filling = (geometry.steps * warps.teams > 1) * (min(copies, 16) + 32 * bool(is_staged))
+    staged = 32 * (not work.instructions.copies_by_itself)
+    if computing := work.computing:
+        staged = max(32, computing.words + 2 * computing.shared_words)
+    filling = (geometry.steps * warps.teams > 1) * (min(copies, 16) + staged)
     operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8
     early = (finishing.column_bytes + early_rows(geometry) * finishing.read_bytes) * warps.columns // 16
     count = warps.slabs * warps.columns // 2 + operands + filling + early
     if window := work.window:
         count = max(count, (tile.strip + window.x.reach(tile.strip) + 4) * tile.window_lanes)
-    return max(count + 28, 64)
+    return max(count, staged, 36) + 28
 
 
 def resident_blocks(geometry: Geometry) -> int:
@@ -117,7 +125,8 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
         weight_loads, multiplying = weight_loads * warps.slabs // 4, (pixel_loads + 3 * mmas * 8 / warps.columns) / 4
     filled = geometry.weight_bytes * (warps.teams == 1) + 16 * geometry.pixel_chunks
     tensor, shared = mmas * 4096 / rate, (512 * (pixel_loads + weight_loads) + 1.5 * filled) / shared_rate
-    filling = filled / 16 * costs.copy_instructions + geometry.pixel_chunks * work.operand_instructions
+    computing = work.computing.instructions if work.computing else 0
+    filling = filled / 16 * costs.copy_instructions + geometry.pixel_chunks * computing
     filling /= 32 * warps.count
     loading = (filled + 16 * geometry.pixel_chunks * (geometry.planes == 2 < work.chunks)) / load_rate
 
@@ -145,7 +154,7 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
     if tile.stages == 1:
         later_step = arithmetic + fill
     else:
-        wait = costs.latency if work.operand_instructions else 0
+        wait = costs.latency if computing else 0
         later_step = _overlapped(arithmetic + filling * spacing + wait, loading, costs.latency / (tile.stages - 1))
     barriers = (window is not None) + geometry.reuses_ring + (warps.along_k > 1) + 3 * work.has_totals
     end = _overlapped(longest_ending * spacing, moving) + barriers * costs.barrier

@@ -120,7 +120,7 @@ class DirectConv:
             columns=problem.columns.attr,
             itemsize=element.itemsize,
             run_bytes=operands.channels * element.itemsize if operands.run_step else 0,
-            operand_instructions=operands.instructions(),
+            computing=operands.computing(),
             input_bytes=min(context.guess(volume(x.extents)) for x in (operands.tensor, operands.pixels.attr))
             * element.itemsize,
             finishing=_finishing(self._epilogue(2)),
@@ -166,7 +166,6 @@ class DirectConv:
     def _write_tile(self, writer: KernelWriter, geometry: Geometry, epilogues: Sequence[Epilogue]) -> None:
         work, tile, warps = self.work, geometry.tile, geometry.tile.warps
         is_unrolled = geometry.turns * work.taps * warps.slabs * warps.columns // 8 <= costs.MOST_UNROLLED_MMAS
-        is_staged = work.operand_instructions or not self.instructions.copies_by_itself
         with define_struct(
             writer,
             "Tile",
@@ -187,7 +186,7 @@ class DirectConv:
             STEPS=geometry.steps,
             STAGES=tile.stages,
             UNROLLED_TURNS=geometry.turns if is_unrolled or warps.are_grouped else 1,
-            BATCH=(8 if geometry.steps == 1 else 6) if is_staged else 12,
+            BATCH=costs.batch_of_chunks(geometry),
             EARLY_ROWS=costs.early_rows(geometry),
             SHARES_ROWS=geometry.shares_rows,
             DIVIDES_N=work.columns % tile.columns == 0,

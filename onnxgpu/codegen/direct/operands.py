@@ -7,7 +7,7 @@ import math
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.backends.chunks import CHUNK_BYTES, is_in_chunks, write_chunk
 from onnxgpu.codegen.direct.followers import last_two
-from onnxgpu.codegen.direct.tiles import Axis, Geometry, ceil_div
+from onnxgpu.codegen.direct.tiles import Axis, Computing, Geometry, ceil_div
 from onnxgpu.codegen.group import CodegenContext, reads_in, steps_by_one
 from onnxgpu.codegen.lanes import Lanes
 from onnxgpu.codegen.product import Packing, Problem
@@ -144,16 +144,18 @@ class Operands:
         """Returns the reads of constants that all pixels share, which need not wait for the inputs."""
         return [x for x in lanes.fetchable([value]) if is_weight(x) and not {"y", "x"} & {v.attr for v in x.variables}]
 
-    def instructions(self) -> int:
-        """Returns about how many it takes to compute a chunk, or 0 if chunks are copied."""
+    def computing(self) -> Computing | None:
+        """Returns about what it takes to compute a chunk, unless chunks are copied."""
         if self.is_copied:
-            return 0
+            return None
         lanes, wide = Lanes(self.unit), index(1 << 16)
         at = variable("image", self.images), variable("y", wide), variable("x", wide)
         value = self._computed_chunk(*self._source(*at, ZERO, variable("chunk", index(self.chunks))), lanes)
         shared = [] if self.is_channels_first or self.run_step else self._channel_reads(value, lanes)
-        loads = sum(2 if x in shared else 8 if lanes.access(x) else 5 * self.unit for x in reads_in([value]))
-        return loads + self.unit * (operations_in([value]) + 1)
+        own = [x for x in reads_in([value]) if x not in shared]
+        loading = sum(6 + self.unit if lanes.access(x) else 6 * self.unit for x in own)
+        words = (sum(map(lanes.packed_bytes, reads)) // 4 for reads in (own, shared))
+        return Computing(loading + self.unit * operations_in([value]), *words)
 
     def write_pixels(self, part: Block, geometry: Geometry, image: Expr, top: Expr, left: Expr) -> None:
         """`top` and `left` are the tile's first pixel of the result."""

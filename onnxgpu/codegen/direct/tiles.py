@@ -38,6 +38,15 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Computing:
+    """The work for one chunk of an input that is computed."""
+
+    instructions: int
+    words: int  # that it loads
+    shared_words: int  # that a thread loads once for all its chunks
+
+
+@dataclass(frozen=True)
 class Finishing:
     """An epilogue's work for each element."""
 
@@ -72,7 +81,7 @@ class Workload:
     columns: int
     itemsize: int
     run_bytes: int  # of a pixel, if pixels overlap
-    operand_instructions: int  # to compute a chunk of the input, if it is not copied
+    computing: Computing | None  # of the input, if it is not copied
     input_bytes: int
     finishing: Finishing
     window: WindowWork | None

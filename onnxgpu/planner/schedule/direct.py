@@ -1,12 +1,13 @@
 """Gives convolutions to the direct kernel, with the groups around them, wherever that is expected to be quicker.
 
-The kernel runs at the convolution's turn. It may compute its input from the map before it, and go on with a pool or a
-depthwise convolution, and with each channel's totals. What only those groups read is then never stored.
+The kernel runs at the convolution's turn. It may compute its input from the map or small window before it, and go on
+with a pool or a depthwise convolution, and with each channel's totals. What only those groups read is never stored.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,12 @@ from onnxgpu.codegen.direct.kernel import Chain, DirectConv
 from onnxgpu.codegen.direct.operands import operations_in
 from onnxgpu.codegen.group import Store
 from onnxgpu.codegen.product import Problem, Product
-from onnxgpu.ir.expr import ONE, TRUE
+from onnxgpu.codegen.stencil_tiles import SMALL_WINDOW
+from onnxgpu.ir.build import positions
+from onnxgpu.ir.expr import ONE, TRUE, Expr
 from onnxgpu.ir.sizes import volume
 from onnxgpu.ir.tensor import Layout, Tensor
-from onnxgpu.ir.traverse import loads_in
+from onnxgpu.ir.traverse import loads_in, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.schedule.fuse import Group
 from onnxgpu.planner.schedule.layout import new_storage
@@ -55,6 +58,20 @@ def _is_plain_convolution(group: Group, options: Options) -> bool:
     )
 
 
+def _as_map(group: Group, tensor: Tensor) -> Expr | None:
+    """Returns a member's value without a loop: a short reduction, such as a 3x3 window, is written out."""
+    value, extents = group.members[tensor].value, [x.extent for x in group.columns]
+    if not group.reductions:
+        return value
+    reduction, *others = group.reductions
+    if others or len(reduction.values) > 1 or volume(extents).high > SMALL_WINDOW or not volume(extents).is_const:
+        return None
+    how = reduction.combiner
+    terms = (substitute(reduction.values[0], group.columns, at) for at in positions([x.attr for x in extents]))
+    total = functools.reduce(lambda a, b: substitute(how.combined[0], (*how.left, *how.right), (a, b)), terms)
+    return substitute(value, reduction.results, [total])
+
+
 class _Chooser:
     def __init__(self, ir: SegmentIR) -> None:
         self.ir, self.context, self.may_fuse = ir, ir.context, ir.options.allows("fusion")
@@ -83,16 +100,17 @@ class _Chooser:
         return costs.simple_launch(context.options.target, nbytes, points * instructions, bool(group.columns))
 
     def _with_input(self, option: _Option, group: Group) -> Iterator[_Option]:
-        load = option.chain.operands[0]
-        source = self.home.get(load.attr)
-        if source is None or source.anchor or source.columns or source.is_constant or source in self.taken:
+        tensor = option.chain.operands[0].attr
+        source = self.home.get(tensor)
+        if source is None or source.anchor or source.is_constant or source in self.taken:
             return
-        member, others = source.members[load.attr], loads_in(x.value for x in group.members.values())
-        is_alone = list(self.ir.stores(source)) == [load.attr] and all(x.attr is not load.attr for x in others)
-        is_in_place = member.position == load.attr.variables == source.rows
-        if is_alone and is_in_place and self._is_private(load.attr, [group]) and self.reused.isdisjoint(source.inputs):
-            chain = dataclasses.replace(option.chain, computed_input=member.value)
-            yield _Option(chain, (source,), self._alone(source, operations_in([member.value]) + 2))
+        others = loads_in(x.value for x in group.members.values())
+        is_alone = list(self.ir.stores(source)) == [tensor] and all(x.attr is not tensor for x in others)
+        is_in_place = source.members[tensor].position == tensor.variables == source.rows
+        is_free = self._is_private(tensor, [group]) and self.reused.isdisjoint(source.inputs)
+        if is_alone and is_in_place and is_free and (value := _as_map(source, tensor)) is not None:
+            chain = dataclasses.replace(option.chain, computed_input=value)
+            yield _Option(chain, (source,), self._alone(source, 3 if source.columns else operations_in([value]) + 2))
 
     def _reductions_of(self, producer: Group, convolution: Group) -> Iterator[tuple[Tensor, Group]]:
         """Yields the reductions that read one tensor of the producer, and could run at the convolution's turn."""
