@@ -188,22 +188,41 @@ def test_hard_rows_are_as_accurate_as_with_a_launch(device, tensor_cores, spelli
     assert launches == [2, 3] and errors[0] < (1.6 if "one sign" in rows else 1.2) * errors[1]
 
 
-def post_norm(mean_weight=0.0, mean_bias=0.0, is_after_a_norm=True):
-    layers = Layers(24, 128, dtype=np.float32)
-    x = layers.norm("x") if is_after_a_norm else "x"
-    product = layers.add("MatMul", layers.add("Relu", x), layers.weight(128, 128, scale=0.1, mean=mean_weight))
-    x = layers.add("Add", x, layers.add("Add", product, layers.weight(128, scale=0.1, mean=mean_bias)))
+def residual_stream(is_first=True, mean=0.0, mean_bias=0.0, mean_weight=0.0, has_first_norm=True, is_scaled=False):
+    """Two layers in float32, and a product of the last norm."""
+    layers, x = Layers(24, 128, dtype=np.float32), "x"
+    layers.feeds["x"] += np.float32(mean * np.linspace(-1, 1, 24)[:, None])
+    for has_norm in has_first_norm, True:
+        normed = layers.norm(x) if has_norm else x
+        product = layers.add("MatMul", normed, layers.weight(128, 128, scale=0.1, mean=mean_weight))
+        branch = layers.add("Add", product, layers.weight(128, scale=0.1, mean=mean_bias))
+        branch = layers.add("Mul", branch, layers.weight(128)) if is_scaled else branch
+        x = layers.add("Add", x if is_first else normed, branch)
     return layers.model(layers.linear(layers.norm(x), 128, 64))
 
 
-@pytest.mark.parametrize("form", [{}, {"mean_weight": 1}, {"mean_bias": 100}, {"is_after_a_norm": False}], ids=str)
-def test_tf32_folds_only_rows_whose_means_are_known_to_be_small(form):
-    assert families(*post_norm(**form))[-2] == ("reduce" if form else "wgmma")
+@pytest.mark.parametrize(
+    ("form", "norms"),
+    [
+        ({}, 1),
+        ({"is_first": False}, 1),
+        ({"is_scaled": True}, 1),
+        ({"mean_weight": 1}, 3),
+        ({"has_first_norm": False}, 1),
+    ],
+    ids=str,
+)
+def test_tf32_folds_only_rows_whose_means_are_roughly_known(form, norms):
+    assert families(*residual_stream(**form)).count("reduce") == norms
 
 
-@pytest.mark.slow
-def test_tf32_gives_the_right_values(device, hopper):
-    check(*post_norm(), device, 3e-3, precision="tf32")
+@pytest.mark.parametrize(
+    "form",
+    [{"mean": 300}, *(pytest.param({"mean_bias": 300, "is_first": x}, marks=pytest.mark.slow) for x in (True, False))],
+    ids=str,
+)
+def test_tf32_does_not_round_a_large_mean(device, tensor_cores, form):
+    assert check(*residual_stream(**form), device, 3e-3, precision="tf32").launches == 4
 
 
 def test_a_constant_row_gives_the_shift_alone(device, tensor_cores):

@@ -65,6 +65,7 @@ class Epilogue:
         self.width = max(width, 2) if self.is_paired else width
         self.lanes = PairLanes(self.width // 2) if self.is_paired else Lanes(width)
         _, column = self.lanes.spread("n", problem.columns // 2 if self.is_paired else problem.columns)
+        self.column = column
         is_whole = algebra.content(problem.columns) % self.width == 0
         self.is_inside = TRUE if is_whole else column < problem.columns
         placed = (_placed_in_pairs if self.is_paired else _placed)(problem, stores, column)
@@ -83,16 +84,19 @@ class Epilogue:
         )
         return (column_bytes + rows * element_bytes) // 4
 
+    def _for_each_element(self) -> list[Expr]:
+        return [x for x in walk(self.values) if x.args and not x.variables.isdisjoint(self.column.variables)]
+
     @property
     def element_bytes(self) -> int:
         """How many bytes it reads and writes for each element of the product."""
-        reads = [read.attr for read in reads_in(self.values) if self.problem.row in read.variables]
+        reads = [x.attr for x in self._for_each_element() if x.op == "read" and self.problem.row in x.variables]
         return sum(x.dtype.itemsize for x in (*reads, *(x.storage for x in self.stores))) >> self.is_paired
 
     @property
     def element_operations(self) -> int:
         """About how many instructions it takes for each element of the product."""
-        nodes = [x for x in walk(self.values) if x.dtype.is_float and x.args and (self.lanes.vary(x) or not self.quads)]
+        nodes = [x for x in self._for_each_element() if x.dtype.is_float]
         return sum(8 if x.op in ("erf", "tanh", "exp", "div") else 1 for x in nodes) >> self.is_paired
 
     def write(self, writer: KernelWriter, name: str = "Epilogue") -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
@@ -14,10 +15,11 @@ from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
 from onnxgpu.ir.expr import TRUE, ZERO, Expr
 from onnxgpu.ir.magnitudes import magnitude_of
 from onnxgpu.ir.sizes import flatten, unflatten, volume
-from onnxgpu.ir.tensor import Constant, Map, MatMul, Tensor
+from onnxgpu.ir.tensor import Map, Tensor
 from onnxgpu.ir.traverse import loads_in, substitute
 from onnxgpu.plan.options import Options
-from onnxgpu.planner.matching.norms import Norm, as_norm, unrounded, values_along
+from onnxgpu.planner.matching.norms import SUM, Norm, as_norm, unrounded
+from onnxgpu.planner.matching.row_means import NO_MEAN, RowMeans
 from onnxgpu.planner.matching.row_prologue import RowFunction, Tracer
 from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph
@@ -25,7 +27,6 @@ from onnxgpu.planner.segment_graph import SegmentGraph
 MOST_BANDS = 256  # of a row, which four threads add up
 # In float16, gains under the largest by more than these ratios would cost small activations their last digits.
 LEAST_TYPICAL_GAIN, LEAST_UNDONE_GAIN = 2**-6, 2**-5
-MOST_MEAN = 4.0  # in standard deviations, of the rows that are rounded to TF32 with their means
 
 
 def _keeps_rows(load: Expr, tensor: Tensor, width: Expr) -> bool:
@@ -75,6 +76,7 @@ class Fold:
     x: Tensor
     norm: Norm
     row: Expr  # of x, for each row of the products that read the norm
+    pivot: Expr  # about that row's mean, which the copy is stored without
     band: int  # how many columns that product's quads have
     products: list[Product] = field(default_factory=list)
     tensors: dict[Tensor, None] = field(default_factory=dict)
@@ -144,44 +146,24 @@ class FoldFinder:
             return False
         # The operand keeps its mean, so it must be no narrower than x would be stored.
         is_halved = self.options.precision == "fp16" and product.element is FLOAT16 and not magnitude_of(x).is_wide
-        is_as_wide = x.dtype is product.element or (x.dtype is FLOAT32 and is_halved)
-        is_rounded_further = norm.is_centred and product.element is FLOAT32
-        return is_as_wide and (not is_rounded_further or self._has_small_means(x, product.operands[0]))
+        return x.dtype is product.element or (x.dtype is FLOAT32 and is_halved)
 
-    def _has_small_means(self, x: Tensor, a: Tensor) -> bool:
-        """Returns whether x is a sum of a product, constants and an earlier norm, which all have small means."""
-        producer, k = self.epilogues[x], prologue_variables(a)[1]
-        terms, mean, spread = [self._load_for(a, x)], 0.0, 0.0
-        while terms:
-            term = unrounded(terms.pop())
-            source = self.graph.definition(term.attr) if term.op == "load" else None
-            if term.op == "add":
-                terms += term.args
-            elif source is producer:
-                if not self._has_centred_weights(producer):
-                    return False
-            elif isinstance(source, Map) and self.epilogues.get(term.attr) is producer:
-                terms.append(substitute(source.value, term.attr.variables, term.args[1:]))
-            elif (values := values_along(term, k)) is not None:
-                mean += float(values.mean())
-            elif source and (found := self._as_norm(a, term)) and found[1].is_centred:
-                mean += float(found[1].shift.mean())
-                spread += float(np.abs(found[1].gain).mean())
-            else:
-                return False
-        return abs(mean) <= MOST_MEAN * spread
+    @functools.cached_property
+    def _means(self) -> RowMeans:
+        return RowMeans(self.graph, self.epilogues)
 
-    def _has_centred_weights(self, product: Product) -> bool:
-        """Returns whether no row of A gives the product a mean that is large beside its typical deviation."""
-        old = next(x for x, new in self.graph.redefined.items() if new.primitive is product).primitive
-        weight = unrounded(old.b[old.b.variables]) if isinstance(old, MatMul) else None
-        if weight is None or weight.op != "load" or not isinstance(source := weight.attr.primitive, Constant):
-            return False
-        assert isinstance(old, MatMul)
-        if set(weight.args[1:]) != set(old.b.variables) or source.array.ndim != 2:
-            return False
-        means = source.array.mean(weight.args[1:].index(old.b.variables[1]), np.float32)
-        return bool(np.linalg.norm(means) <= MOST_MEAN * np.linalg.norm(source.array) / source.array.size**0.5)
+    def _pivot(self, x: Tensor, norm: Norm, product: Product) -> Expr | None:
+        """Returns what to subtract from a row of x, as TF32 would round its mean more than storing it does."""
+        if not norm.is_centred or product.element is not FLOAT32:
+            return NO_MEAN
+        a = product.operands[0]
+
+        def as_norm(load: Expr) -> Norm | None:
+            found = self._as_norm(a, load)
+            return found[1] if found else None
+
+        pivot = self._means.of(self._load_for(a, x), prologue_variables(a)[1], as_norm)
+        return pivot if pivot is NO_MEAN or SUM not in norm.factor.variables else None
 
     def _is_added_later(self, tensor: Tensor, fold: Fold) -> bool:
         """Returns whether a map is, or only leads to, part of the epilogue of a product after the one of x."""
@@ -227,9 +209,9 @@ class FoldFinder:
             if product.element.itemsize == 1 or (traced := self._traced(a, a)) is None:
                 continue
             (function, norm), x = traced, traced[0].source.attr
-            if not self._suits(x, norm, product):
+            if not self._suits(x, norm, product) or (pivot := self._pivot(x, norm, product)) is None:
                 continue
-            fold = found.setdefault(x, Fold(x, norm, _source_row(a), self._band(x)))
+            fold = found.setdefault(x, Fold(x, norm, _source_row(a), pivot, self._band(x)))
             if fold.norm.equals(norm) and fold.row is _source_row(a):
                 fold.products.append(product)
                 fold.tensors.update(dict.fromkeys(function.absorbed))

@@ -26,6 +26,7 @@ from onnxgpu.ir.traverse import rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.foldable_norms import Fold, FoldFinder
 from onnxgpu.planner.matching.norms import SQUARES, SUM, Norm
+from onnxgpu.planner.matching.row_means import NO_MEAN
 from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph
 
@@ -117,6 +118,9 @@ class _Folder:
             graph.note_origins((x,), (fold.x,))
         rows, own_row = views.reshape(x, shape), prologue_variables(fold.products[0].operands[0])[0]
         x = generate(shape, lambda m, k: rows[substitute(fold.row, (own_row,), (m,)), k])
+        self.pivot = substitute(fold.pivot, (own_row,), x.variables[:1])
+        if fold.pivot is not NO_MEAN:
+            x = generate(shape, lambda m, k, whole=x: whole[m, k] - self.pivot)
         inverse = invert((own_row,), fold.row, x.variables[0])
         assert inverse is not None
         (self.own_row,) = inverse  # the copy's row for each of x
@@ -159,7 +163,8 @@ class _Folder:
             value = self._corrected(copy, m, self.gain[k].widen())
             self._replace(tensor, value + _in_narrowest(shift, self.element)[k].widen() if shift.any() else value)
         if self.fold.is_undone:
-            self._replace(self.fold.x, copy * constant(1 / self.gains)[k])
+            value = copy * constant(1 / self.gains)[k]
+            self._replace(self.fold.x, value if self.pivot is NO_MEAN else value + self.pivot)
 
 
 def fold_norms(graph: SegmentGraph, options: Options) -> None:
