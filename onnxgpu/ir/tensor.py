@@ -290,6 +290,10 @@ class MatMul(Contraction):
         self.a, self.b, self.operands = a, b, (a, b)
 
 
+class GatedMatMul(MatMul):
+    """A product whose even and odd columns meet in a result of half its width."""
+
+
 @dataclass(frozen=True)
 class Window:
     """A sliding window, with one entry for each spatial axis."""

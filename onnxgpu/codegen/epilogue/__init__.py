@@ -20,7 +20,7 @@ from collections.abc import Sequence
 
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.epilogue.quads import Quads
-from onnxgpu.codegen.group import Store, reads_in
+from onnxgpu.codegen.group import Store
 from onnxgpu.codegen.lanes import Lanes, PairLanes
 from onnxgpu.codegen.product import SUMS, Problem
 from onnxgpu.codegen.structs import define_part

@@ -15,7 +15,7 @@ from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
 from onnxgpu.ir.expr import TRUE, ZERO, Expr
 from onnxgpu.ir.magnitudes import magnitude_of
 from onnxgpu.ir.sizes import flatten, unflatten, volume
-from onnxgpu.ir.tensor import Map, Tensor
+from onnxgpu.ir.tensor import GatedMatMul, Map, Tensor
 from onnxgpu.ir.traverse import loads_in, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.norms import SUM, Norm, as_norm, unrounded
@@ -24,7 +24,7 @@ from onnxgpu.planner.matching.row_prologue import RowFunction, Tracer
 from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph
 
-MOST_BANDS = 256  # of a row, which four threads add up
+MOST_SUMS = 256  # for a row, which four threads add up: one or two for each band
 # In float16, gains under the largest by more than these ratios would cost small activations their last digits.
 LEAST_TYPICAL_GAIN, LEAST_UNDONE_GAIN = 2**-6, 2**-5
 
@@ -91,6 +91,7 @@ class FoldFinder:
         self.graph, self.options, self.consumers = graph, options, graph.consumers()
         self.order = {primitive: number for number, primitive in enumerate(graph.primitives())}
         self.epilogues: dict[Tensor, Product] = {}  # the product in whose kernel each can be computed
+        self.gates = {new.primitive for old, new in graph.redefined.items() if isinstance(old.primitive, GatedMatMul)}
         for primitive in self.order:
             if isinstance(primitive, Product) and primitive.has_quads and not primitive.is_constant:
                 self.epilogues[primitive.outputs[0]] = primitive
@@ -101,9 +102,12 @@ class FoldFinder:
         tensor, known = definition.outputs[0], self.epilogues
         product = max((known[x] for x in definition.inputs if x in known), key=self.order.__getitem__)
 
+        size = volume(tensor.extents)
+
         def is_ready(load: Expr) -> bool:
             if known.get(load.attr) is product:
-                return _keeps_rows(load, tensor, product.outputs[0].extents[-1])
+                is_gating = product in self.gates and volume(product.outputs[0].extents) in (size, size * 2)
+                return is_gating or _keeps_rows(load, tensor, product.outputs[0].extents[-1])
             return load.attr.is_constant or self.order.get(self.graph.definition(load.attr), 0) <= self.order[product]
 
         if all(map(is_ready, definition.loads)):
@@ -130,15 +134,20 @@ class FoldFinder:
         found = self._as_norm(a, self._load_for(a, tensor)) if volume(tensor.extents) is volume(a.extents) else None
         return found if found and found[0].source.attr in self.epilogues else None
 
+    def _columns_for_each(self, x: Tensor) -> int:
+        """Returns how many of its product's columns make one of an epilogue's tensor, which is two after a gate."""
+        return 1 if volume(x.extents) is volume(self.epilogues[x].outputs[0].extents) else 2
+
     def _band(self, x: Tensor) -> int:
         packing = self.epilogues[x].packing
         assert packing is not None
-        return QUAD * packing.lanes
+        return QUAD * packing.lanes // self._columns_for_each(x)
 
     def _suits(self, x: Tensor, norm: Norm, product: Product) -> bool:
         producer, gains = self.epilogues[x], np.abs(norm.gain)
         bands, rest = divmod(len(gains), self._band(x))
-        if producer.outputs[0].shape[-1] != len(gains) or rest or not 1 < bands <= MOST_BANDS or not gains.any():
+        is_of_rows = producer.outputs[0].shape[-1] == len(gains) * self._columns_for_each(x)
+        if not is_of_rows or rest or not 1 < bands <= MOST_SUMS >> norm.is_centred or not gains.any():
             return False
         if isinstance(product, PackedProduct) and (norm.is_centred or norm.shift.any()):
             return False

@@ -18,7 +18,7 @@ from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, held, index, variable
 from onnxgpu.ir.quantized_weights import as_quantized
 from onnxgpu.ir.sizes import flatten, unflatten, volume
-from onnxgpu.ir.tensor import Concat, Index, Interleaved, Map, MatMul, Tensor
+from onnxgpu.ir.tensor import Concat, GatedMatMul, Index, Interleaved, Map, MatMul, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.following_maps import FollowingMaps
@@ -27,10 +27,6 @@ from onnxgpu.planner.schedule.placement import invert
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 MOST_DECODED_ROWS = 16  # for so few, the attention that follows turns its own queries and keys
-
-
-class GatedMatMul(MatMul):
-    """A product whose even and odd columns meet in a result of half its width."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ from onnxgpu.codegen.packed_weights import STEP_BYTES, FewRowsProduct, PackedWei
 from onnxgpu.codegen.product import OperandForm, k_bytes_for
 from onnxgpu.ir.dtypes import FLOAT32
 from onnxgpu.ir.quantized_weights import QuantizedWeights, as_quantized
-from onnxgpu.ir.tensor import MatMul, Primitive, Tensor
+from onnxgpu.ir.tensor import GatedMatMul, MatMul, Primitive, Tensor
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.row_prologue import prologue_for
-from onnxgpu.planner.passes.column_pairs import GatedMatMul
 from onnxgpu.planner.passes.tiers import is_few, matmul_element, options_for_product
 from onnxgpu.planner.passes.weight_packing import lanes_for, pack_codes, pack_matrix
 from onnxgpu.planner.segment_graph import SegmentGraph

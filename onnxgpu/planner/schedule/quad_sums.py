@@ -41,19 +41,20 @@ def _with_sums(group: Group, terms: Sequence[Expr], name: str, *operands: Expr) 
 
 def _move_band_sums(group: Group, producer: Group) -> bool:
     product, (band, row), (within,) = _product_of(producer), group.rows, group.columns
-    if product is None or product.packing is None or within.extent.attr != QUAD * product.packing.lanes:
+    if product is None or product.packing is None or producer.rows[0].extent is not row.extent:
         return False
-    if producer.rows[0].extent is not row.extent or producer.rows[1].extent is not band.extent * within.extent:
-        return False
+    # A lane is a pair of columns if the epilogue has a gate, and then so must be each of the band's.
     values = [x.value for x in producer.members.values()]
-    if any(x.op == "held" and x.attr == SUMS and x.args != producer.rows for x in walk(values)):
+    per_lane = 1 + any(x.op == "held" and x.attr == SUMS and x.args != producer.rows for x in walk(values))
+    is_band = within.extent.attr * per_lane == QUAD * product.packing.lanes
+    if not is_band or producer.rows[1].extent is not band.extent * within.extent * per_lane:
         return False
-    loads, column = loads_in([x.values[0] for x in group.reductions]), producer.rows[1]
+    loads, column = loads_in([x.values[0] for x in group.reductions]), producer.rows[1] // per_lane
     offsets = [[flatten(at, x.attr.extents) for at in (x.args[1:], producer.members[x.attr].position)] for x in loads]
     loop = invert((band, row, within), offsets[0][0], offsets[0][1])
     if (
         loop is None
-        or column in loop[1].variables
+        or producer.rows[1] in loop[1].variables
         or (loop[0], loop[2]) != (column // within.extent, column % within.extent)
     ):
         return False
