@@ -22,14 +22,13 @@ template <class Epilogue> struct EpilogueRow<Epilogue, true> {
   typename Epilogue::RowParts parts;
   typename Epilogue::RowValues row;
 
-  // The registers cannot hold many terms for several rows, so those are fetched only as they are summed.
-  static constexpr bool FETCHES_AHEAD = sizeof(parts) <= 96;
-
   DEVICE void fetch(Epilogue& epilogue, Index batch, Index m) {
-    if (FETCHES_AHEAD) parts = epilogue.fetch_row(batch, m);
+    if (Epilogue::FETCHES_AHEAD) parts = epilogue.fetch_row(batch, m);
   }
 
-  DEVICE void sum(Epilogue& epilogue, Index batch, Index m) { row = epilogue.sum_row(batch, m, FETCHES_AHEAD ? parts : epilogue.fetch_row(batch, m)); }
+  DEVICE void sum(Epilogue& epilogue, Index batch, Index m) {
+    row = epilogue.sum_row(batch, m, Epilogue::FETCHES_AHEAD ? parts : epilogue.fetch_row(batch, m));
+  }
 
   template <class... Values> DEVICE void finish(Epilogue& epilogue, bool is_live, Index batch, Index m, Index n, const Values&... values) {
     epilogue.finish(batch, is_live ? m : 0, is_live ? n : 0, values..., row, is_live);

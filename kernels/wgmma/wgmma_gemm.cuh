@@ -260,8 +260,11 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       elements[i] = epilogue.fetch_elements(tile.batch, is_live[i] ? rows[i] : 0, is_live[i] ? vectors[i] : 0);
       own_rows[i].fetch(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
     }
+    auto sum_rows = [&] {
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) own_rows[i].sum(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
+      for (int i = 0; i < PER_THREAD; ++i) own_rows[i].sum(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
+    };
+    if (!Tile::SUMS_LATE) sum_rows();
 
     Accumulators accumulators;
     main_loop(accumulators, pipe, warpgroup, 0);
@@ -276,6 +279,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       for (int plane = 0; plane < LANES / 4; ++plane)
         send_to_peer(to + plane * PLANE_BYTES, in_peer(pipe.partials_arrived(), owner), values + 4 * plane);
     }
+    if (Tile::SUMS_LATE) sum_rows();
     wait_phase(pipe.partials_arrived(), 0);
 
 #pragma unroll

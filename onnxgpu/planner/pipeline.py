@@ -46,7 +46,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "bias_tables": lambda ir: tabulate_biases(ir.graph, ir.assumptions),
     "masked_keys": lambda ir: skip_masked_keys(ir.graph, ir.assumptions),
     "split_k": lambda ir: split_long_products(ir.graph, ir.context),
-    "folded_norms": lambda ir: fold_norms(ir.graph, ir.options),
+    "folded_norms": lambda ir: fold_norms(ir.graph, ir.context),
     "stacked_terms": lambda ir: reduce_stacked_terms(ir.graph, ir.options),
     "long_scans": lambda ir: split_long_scans(ir.graph),
     "tied_weights": lambda ir: share_packed_tables(ir.graph),

@@ -21,7 +21,7 @@ from onnxgpu.plan.options import OPTIMISATIONS, Options, target_named
 from onnxgpu.planner.lowering import formulas, liveness
 from onnxgpu.planner.lowering.feed import Feed
 from tests.support.disassembly import listing_of, parse
-from tests.support.tiles import direct_convolutions, eager_splits, shuffled_tiles
+from tests.support.tiles import direct_convolutions, eager_folds, eager_splits, shuffled_tiles
 
 PLANS = {"plain": {"disable": OPTIMISATIONS, "cuda_graph": False}, "optimised": {}}
 TIERS_BY_TURNS = {
@@ -64,6 +64,7 @@ class Setting:
         if self.acts_large and self.tile_seed is not None:
             patches += [mock.patch.multiple(shared_rows, LONG_COLUMN=0, MOST_UNSPLIT_TURNS=0, MOST_TURNS=1, THREADS=32)]
             patches += [mock.patch.object(tiling, "THREADS", 32)]
+        patches.append(eager_folds())
         if self.tile_seed is not None:
             patches += [
                 shuffled_tiles(self.tile_seed),

@@ -1,5 +1,7 @@
 """Norms between products have no launch, and are as accurate as ones that have, for large means and outliers too."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,10 +12,16 @@ from onnxgpu.planner.planner import size_name
 from onnxgpu.planner.schedule import quad_sums
 from tests.support.graphs import check, check_session, random, relative_error
 from tests.support.plans import plan_for
-from tests.support.tiles import MMA_TILES, WGMMA_TILES, MmaTile, WgmmaTile
+from tests.support.tiles import MMA_TILES, WGMMA_TILES, MmaTile, WgmmaTile, eager_folds
 from tests.support.transformers import HALF, NORM_SPELLINGS, Layers
 
 BRAIN, TOLERANCE = ml_dtypes.bfloat16, 2e-2
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(request):
+    with contextlib.nullcontext() if "saves_time" in request.node.name else eager_folds():
+        yield
 
 
 def perceptrons(tokens, spelling="layer", is_first=True, count=2, gain=None, **settings):
@@ -260,3 +268,13 @@ def test_prompt_and_decode_share_one_copy(form):
     segments = [plan_for(model, perceptrons(rows, **form)[1], "sm_90a", dynamic=dynamic) for rows in (3, 200)]
     few, many = ({x.key for x in segment.constants if x.nbytes.attr >= 2048} for segment in segments)
     assert few == many and len(few) >= 5
+
+
+@pytest.mark.parametrize(
+    ("rows", "spelling", "is_folded"),
+    [(128, "layer", False), (1024, "layer", True), (4096, "layer", False), (4096, "rms", True)],
+)
+def test_a_norm_is_folded_only_where_that_saves_time(rows, spelling, is_folded):
+    layers = Layers(rows)
+    output = layers.linear(layers.norm(layers.linear("x", 64, 768), spelling, 768), 768, 3072)
+    assert families(*layers.model(output)) == ["wgmma", *["reduce"] * (not is_folded), "wgmma"]

@@ -134,7 +134,10 @@ def _epilogues(tier):
     """Rows and columns that fill no tile."""
     options = {"tier": tier}
     cases = [Case(f"{tier} (pairs)", *build, options) for build in (gated(70, hidden=44), turned(37, "stacked"))]
-    return [*cases, Case(f"{tier} (band sums), {tier} (row sums)", *perceptrons(37, is_first=False, width=96), options)]
+    return [
+        *cases,
+        Case(f"{tier} (band sums), {tier} (row sums)", *perceptrons(517, is_first=False, width=96), options),
+    ]
 
 
 def _encoded(tier):

@@ -16,6 +16,7 @@ from onnxgpu.codegen.backends.wgmma import encoded_gemm, tma_attention
 from onnxgpu.codegen.backends.wgmma import gemm as wgmma_gemm
 from onnxgpu.codegen.direct.kernel import DirectConv
 from onnxgpu.ops.recurrent import resident_tiles as recurrent_tiles
+from onnxgpu.planner.matching import fold_costs
 from onnxgpu.planner.schedule import direct
 
 WgmmaTile, MmaAttentionTile, WgmmaAttentionTile = wgmma_gemm.Tile, mma_attention.Tile, wgmma_attention.Tile
@@ -121,3 +122,8 @@ def eager_splits():
         mock.patch.multiple(portable_gemm, _SHORTEST_SPLIT_K=0, _FEWEST_K_OF_A_SPLIT=16),
     ):
         yield
+
+
+def eager_folds():
+    """Folds every norm that can be, as small ones would not be otherwise."""
+    return mock.patch.object(fold_costs, "saves_time", lambda *_: True)

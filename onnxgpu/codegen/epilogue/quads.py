@@ -20,6 +20,7 @@ from onnxgpu.ir.traverse import Substitution, rebuild, walk
 
 BAND_SUM, ROW_SUM = "band sum", "row sum"
 QUAD = 4
+MOST_FETCHED_AHEAD = 24  # registers for one row's terms. More are fetched only as they are added up
 
 
 class BandSums(Reduce):
@@ -85,6 +86,7 @@ class Quads:
         names = {read: f"item{number}" for number, read in enumerate(self.row_reads)}
         one = Lanes(1)
         fields = (f"{one.packed_type(read)} {names[read]}[{_steps(part)}];" for read, part in self.row_reads.items())
+        struct.line(f"static constexpr bool FETCHES_AHEAD = {str(self.row_registers <= MOST_FETCHED_AHEAD).lower()};")
         struct.line(f"struct RowParts {{ {' '.join(fields)} }};")
         with struct.nested("DEVICE RowParts fetch_row(Index batch, Index m)") as body:
             body.line("RowParts parts = {};")

@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxgpu.codegen.epilogue.quads import QUAD
+from onnxgpu.codegen.group import CodegenContext
 from onnxgpu.codegen.packed_weights import PackedProduct, prologue_variables
-from onnxgpu.codegen.product import Product
+from onnxgpu.codegen.product import Product, typical
 from onnxgpu.ir.dtypes import FLOAT16, FLOAT32
 from onnxgpu.ir.expr import TRUE, ZERO, Expr
 from onnxgpu.ir.magnitudes import magnitude_of
 from onnxgpu.ir.sizes import flatten, unflatten, volume
 from onnxgpu.ir.tensor import GatedMatMul, Map, Tensor
 from onnxgpu.ir.traverse import loads_in, substitute
-from onnxgpu.plan.options import Options
+from onnxgpu.planner.matching import fold_costs
 from onnxgpu.planner.matching.norms import SUM, Norm, as_norm, unrounded
 from onnxgpu.planner.matching.row_means import NO_MEAN, RowMeans
 from onnxgpu.planner.matching.row_prologue import RowFunction, Tracer
@@ -87,8 +88,8 @@ class Fold:
 class FoldFinder:
     """It looks at the graph as it is at first, so all folds must be found before any is made."""
 
-    def __init__(self, graph: SegmentGraph, options: Options) -> None:
-        self.graph, self.options, self.consumers = graph, options, graph.consumers()
+    def __init__(self, graph: SegmentGraph, context: CodegenContext) -> None:
+        self.graph, self.context, self.options, self.consumers = graph, context, context.options, graph.consumers()
         self.order = {primitive: number for number, primitive in enumerate(graph.primitives())}
         self.epilogues: dict[Tensor, Product] = {}  # the product in whose kernel each can be computed
         self.gates = {new.primitive for old, new in graph.redefined.items() if isinstance(old.primitive, GatedMatMul)}
@@ -211,6 +212,12 @@ class FoldFinder:
         fold.is_undone = is_added and is_map and bool(gains.min() >= LEAST_UNDONE_GAIN * gains.max())
         return True
 
+    def _saves_time(self, fold: Fold) -> bool:
+        first = fold.products[0]
+        rows, size = typical(self.context, first.operands[0].extents[0]), first.element.itemsize
+        columns = sum(int(x.outputs[0].shape[1]) for x in fold.products)
+        return fold_costs.saves_time(rows, len(fold.norm.gain) * size, columns * size, fold.norm.is_centred)
+
     def folds(self) -> list[Fold]:
         found: dict[Tensor, Fold] = {}
         for product in dict.fromkeys(self.epilogues.values()):
@@ -224,7 +231,7 @@ class FoldFinder:
             if fold.norm.equals(norm) and fold.row is _source_row(a):
                 fold.products.append(product)
                 fold.tensors.update(dict.fromkeys(function.absorbed))
-        return list(filter(self._is_complete, found.values()))
+        return [x for x in found.values() if self._saves_time(x) and self._is_complete(x)]
 
     def with_bias(self, product: Product) -> tuple[Tensor, Expr | None]:
         """Returns the product's result after any constant that is added to each column, and that in its variables."""

@@ -16,8 +16,8 @@ from onnxgpu.ir.quantized_weights import QuantizedWeights, as_quantized
 from onnxgpu.ir.tensor import GatedMatMul, MatMul, Primitive, Tensor
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.row_prologue import prologue_for
-from onnxgpu.planner.passes.tiers import is_few, matmul_element, options_for_product
-from onnxgpu.planner.passes.weight_packing import lanes_for, pack_codes, pack_matrix
+from onnxgpu.planner.passes.tiers import is_few, matmul_element, matrix_lanes, options_for_product
+from onnxgpu.planner.passes.weight_packing import pack_codes, pack_matrix
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 ROW_BOUNDS = (1, 4, 16)  # a free number of rows gets a plan for each of these ranges
@@ -36,11 +36,11 @@ class _Candidate:
     most_rows: int
     quantized: QuantizedWeights | None
 
-    def packed(self, graph: SegmentGraph) -> PackedWeights:
+    def packed(self, graph: SegmentGraph, options: Options) -> PackedWeights:
         element, result = self.form.element, self.product.outputs[0].dtype
         if self.quantized is not None:
             return pack_codes(graph, self.quantized, element, result)
-        return pack_matrix(graph, self.product.b, element, lanes_for(element, result))[0]
+        return pack_matrix(graph, self.product.b, element, matrix_lanes(self.product, element, result, options))[0]
 
 
 def _candidate(product: MatMul, options: Options) -> _Candidate | None:
@@ -72,7 +72,7 @@ def _rewrite(
     if is_small and prologue is None and not isinstance(found.product, GatedMatMul):
         return
     operand, expressions = (a, ()) if prologue is None else (prologue.operand, prologue.expressions)
-    product = FewRowsProduct(operand, found.packed(graph), found.form, rows, expressions)
+    product = FewRowsProduct(operand, found.packed(graph, options), found.form, rows, expressions)
     graph.redefine(result, Tensor(result.shape, result.dtype, product), () if prologue is None else prologue.absorbed)
 
 

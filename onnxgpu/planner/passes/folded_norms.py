@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.codegen.epilogue.quads import BandSums, RowSums
+from onnxgpu.codegen.group import CodegenContext
 from onnxgpu.codegen.packed_weights import prologue_variables
 from onnxgpu.codegen.product import Product
 from onnxgpu.ir import scalar, views
@@ -23,7 +24,6 @@ from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Index, Map, Pinned, Reduce, Tensor, variables_for
 from onnxgpu.ir.traverse import rebuild, substitute
-from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.foldable_norms import Fold, FoldFinder
 from onnxgpu.planner.matching.norms import SQUARES, SUM, Norm
 from onnxgpu.planner.matching.row_means import NO_MEAN
@@ -167,9 +167,9 @@ class _Folder:
             self._replace(self.fold.x, value if self.pivot is NO_MEAN else value + self.pivot)
 
 
-def fold_norms(graph: SegmentGraph, options: Options) -> None:
-    if options.allows("fusion") and any(isinstance(x, Reduce) for x in graph.primitives()):
-        finder = FoldFinder(graph, options)
+def fold_norms(graph: SegmentGraph, context: CodegenContext) -> None:
+    if context.options.allows("fusion") and any(isinstance(x, Reduce) for x in graph.primitives()):
+        finder = FoldFinder(graph, context)
         for fold in finder.folds():
             folder = _Folder(graph, fold)
             for product in fold.products:

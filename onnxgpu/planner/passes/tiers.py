@@ -17,7 +17,7 @@ from onnxgpu.ir.magnitudes import overflows_float16
 from onnxgpu.ir.products import expand_conv, expand_matmul, matmul, product_by_bytes
 from onnxgpu.ir.quantized_weights import QuantizedWeights, as_quantized
 from onnxgpu.ir.sizes import Dim, product, round_up, unflatten
-from onnxgpu.ir.tensor import Conv, Layout, Map, MatMul, Primitive, Tensor, Window
+from onnxgpu.ir.tensor import Conv, GatedMatMul, Interleaved, Layout, Map, MatMul, Primitive, Tensor, Window
 from onnxgpu.ir.views import move_axis, padded_load, reshape
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.passes.weight_packing import as_element, lanes_for, pack_codes, pack_matrix, pack_values
@@ -101,6 +101,13 @@ def matmul_element(primitive: MatMul, options: Options) -> DType | None:
     return tensor_core_element(a, primitive.outputs[0], options) if b.dtype.itemsize == a.dtype.itemsize else None
 
 
+def matrix_lanes(product: MatMul, element: DType, result: DType, options: Options) -> int:
+    """Returns the lanes to pack a product's weights for. A rotary embedding stores two runs, so it takes more."""
+    lanes, order = lanes_for(element, result), product.b.primitive
+    is_turned = isinstance(order, Interleaved) and not isinstance(product, GatedMatMul) and order.distance % lanes == 0
+    return min(2 * lanes, backends.candidates(element, options)[0].most_lanes) if is_turned and lanes == 8 else lanes
+
+
 def _with_quantized_weights(
     graph: SegmentGraph, primitive: MatMul, weights: QuantizedWeights, options: Options, remarks: list[str]
 ) -> Tensor:
@@ -137,7 +144,7 @@ def for_matmul(graph: SegmentGraph, primitive: MatMul, kept_as: DType, options: 
     form = backend.operand_form(element)
     if not is_weight:
         return Tensor(result.shape, result.dtype, Product((a, b), None, 1, form, 128))
-    lanes = min(lanes_for(element, kept_as), backend.most_lanes)
+    lanes = min(matrix_lanes(primitive, element, kept_as, options), backend.most_lanes)
     weights, k_bytes, unpacked = pack_matrix(graph, b, element, lanes)
     if element.is_float and rows <= MOST_VECTORS:
         return expand_matmul(result, unrounded(graph, a, options), unpacked)

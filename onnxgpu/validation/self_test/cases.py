@@ -124,7 +124,7 @@ def _folded_norm() -> Case:
     weights = _floats("w", 224, 224, dtype=HALF, scale=0.06) | _floats("gain", 224, dtype=HALF)
     nodes = [_node("MatMul", "x w", "p"), _node("LayerNormalization", "p gain gain", "n"), _node("MatMul", "n w", "q")]
     nodes.append(_node("Add", "n q"))
-    feeds = _floats("x", 150, 224, dtype=HALF)
+    feeds = _floats("x", 530, 224, dtype=HALF)
     return _case("GEMM, folded norm", nodes, feeds, weights, _ELEVEN_BITS, is_for_each_tier=True)
 
 

@@ -10,6 +10,7 @@ from onnxgpu.codegen.backends.wgmma.gemm_costs import estimate
 from onnxgpu.codegen.backends.wgmma.gemm_tiles import TILES, Tile, Workload
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
 from onnxgpu.codegen.epilogue import Epilogue
+from onnxgpu.codegen.epilogue.quads import MOST_FETCHED_AHEAD
 from onnxgpu.codegen.group import CodegenContext, Store
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.product import Problem, Product, typical
@@ -68,12 +69,30 @@ class WgmmaGemm(Generator[Tile]):
             _SPARE_REGISTERS, _MAIN_LOOP_REGISTERS + tile.run_registers(self.work)
         ), free - _SPARE_REGISTERS
 
+    def _held_at_once(self, tile: Tile) -> tuple[int, int]:
+        """Returns how many rows a thread finishes, and the fewest registers that must hold what its epilogue loads."""
+        rows = 2 * tile.slabs
+        if tile.split_k == 1:
+            return rows, self.epilogue.registers(rows)
+        vectors = -(-tile.columns // (4 * self.work.lanes) * rows // tile.split_k)
+        return vectors, (self.epilogue.registers(1) + 3) * vectors
+
     def _has_registers_for(self, tile: Tile) -> bool:
-        rows, (during, after) = 2 * tile.slabs, self._free_registers(tile)
-        if tile.split_k > 1:
-            vectors = -(-tile.columns // (4 * self.work.lanes) * rows // tile.split_k)
-            return (self.epilogue.registers(1) + 3) * vectors <= during
-        return during >= 0 and self.epilogue.registers(rows) <= after
+        during, after = self._free_registers(tile)
+        return during >= 0 and self._held_at_once(tile)[1] <= (during if tile.split_k > 1 else after)
+
+    def _late_registers(self, tile: Tile) -> int:
+        """Returns how many registers hold the terms of the rows' sums during the main loop, or 0 if they do not fit.
+
+        Those loads queue behind the first stages' copies, so adding them up first would hold the main loop back.
+        """
+        (rows, others), quads = self._held_at_once(tile), self.epilogue.quads
+        terms = rows * quads.row_registers
+        return (
+            terms
+            if quads.row_registers <= MOST_FETCHED_AHEAD and terms + others <= self._free_registers(tile)[0]
+            else 0
+        )
 
     def tiles(self) -> list[Tile]:
         count = self.context.options.target.multiprocessors
@@ -89,16 +108,8 @@ class WgmmaGemm(Generator[Tile]):
     def _write_tile(self, writer: KernelWriter, tile: Tile) -> None:
         problem, work = self.problem, self.work
         band_registers, bands = max(1, self.epilogue.registers(2 * tile.slabs)), tile.columns // (4 * work.lanes)
-        (during, after), parts = self._free_registers(tile), 2 * tile.slabs * self.epilogue.quads.row_registers
-        # Nothing hides the wait for a row's terms in a later round, unless they are added after the main loop.
-        has_rounds = tile.count(work) > self.context.options.target.multiprocessors * tile.blocks_per_sm
-        sums_late = (
-            has_rounds
-            and not tile.ping_pong
-            and parts > 0
-            and parts + self.epilogue.registers(2 * tile.slabs) <= during
-        )
-        early, ahead = (max(0, min(free // band_registers, bands)) for free in (during - parts * sums_late, after))
+        (during, after), parts = self._free_registers(tile), self._late_registers(tile)
+        early, ahead = (max(0, min(free // band_registers, bands)) for free in (during - parts, after))
         is_striped = work.columns * work.steps * work.k_bytes > _STRIPED_WEIGHT_BYTES
         with define_struct(
             writer,
@@ -116,7 +127,7 @@ class WgmmaGemm(Generator[Tile]):
             MULTICAST=tile.multicast,
             STRIPE=2048 // tile.cluster_rows if is_striped else 1,
             EARLY=early,
-            SUMS_LATE=sums_late,
+            SUMS_LATE=parts > 0,
             AHEAD=max(1, ahead),
             DIVIDES_M=algebra.content(problem.rows) % tile.cluster_rows == 0,
             DIVIDES_N=algebra.content(problem.columns) % tile.columns == 0,
