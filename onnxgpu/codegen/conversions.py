@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnxgpu.ir import scalar
-from onnxgpu.ir.dtypes import FLOAT16, FLOAT32, INDEX, DType
+from onnxgpu.ir.dtypes import FLOAT16, FLOAT32, INDEX, INT32, DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.quantizers import Quantizer, as_dequantizer, as_quantizer, constant_operand
-from onnxgpu.ir.traverse import rebuild
+from onnxgpu.ir.traverse import rebuild, walk
 
 _EXTREME_SCALE = 2.0**60  # within it and its reciprocal, no step of a quotient near a code over- or underflows
 _TWO_PART_ERROR = 2.0**-44  # bounds the relative error of a product with a reciprocal in two parts, before its rounding
@@ -56,7 +56,8 @@ class CheapConversions:
             value = scalar.apply("rint_plus", value, zero)
         elif is_whole_type and dtype.is_integer and value.op == "cast" and value.args[0].dtype is dtype:
             return value.args[0]
-        if dtype.is_integer and (quantizer.low != 0 or dtype.lowest != 0):  # the conversion makes 0 of NaN
+        # The conversion saturates, but makes 0 of NaN.
+        if dtype.is_integer and (quantizer.low != dtype.lowest or (dtype.lowest and not _is_number(quantizer.scaled))):
             value = scalar.apply("fmax", value, quantizer.low)
         if quantizer.high != dtype.highest:
             value = scalar.minimum(value, quantizer.high)
@@ -77,8 +78,9 @@ def _simplified(quantizer: Quantizer) -> Quantizer:
     source, is_rounded = (
         (value.args[0], True) if value.op == "cast" and value.args[0].dtype is FLOAT16 else (value, False)
     )
-    if source.op == "max" and not is_rounded and quantizer.zero.attr <= low and constant_operand(source, "max") == 0:
-        return _simplified(replace(quantizer, scaled=source.args[0] / scale))
+    if constant_operand(value, "max") == 0 and (quantizer.zero.attr <= low or _is_number(value)):
+        least = min(max(quantizer.zero.attr, low), high)
+        return _simplified(replace(quantizer, scaled=value.args[0] / scale, low=least))
 
     # Only a dequantised integer is sure to be no NaN, which a clamp would pass on and saturation does not.
     while source.op in ("min", "max") and (bound := constant_operand(source, source.op)) is not None:
@@ -95,6 +97,20 @@ def _simplified(quantizer: Quantizer) -> Quantizer:
     if (first := as_quantizer(undone.code)) is None:
         return Quantizer(undone.code.cast(FLOAT32), scalar.const(0, FLOAT32), quantizer.dtype, low, high)
     return _simplified(replace(first, low=min(max(first.low, low), high), high=min(max(first.high, low), high)))
+
+
+def _is_number(x: Expr) -> bool:
+    """Returns whether a float is plain arithmetic on an integer product and its scales, and so is no NaN."""
+
+    def is_open(node: Expr) -> bool:
+        is_weight = node.op == "read" and node.attr.buffer.kind == "constant"
+        return node.dtype.is_float and not is_weight and not (node.is_const and math.isfinite(node.attr))
+
+    def is_plain(node: Expr) -> bool:
+        return node.op in ("add", "sub", "mul", "min", "max", "cast") or bool(constant_operand(node, "div"))
+
+    has_sums = any(leaf.op == "held" and leaf.dtype is INT32 for leaf in x.variables)
+    return has_sums and all(map(is_plain, walk((x,), is_open)))
 
 
 def _is_ordinary(scale: float) -> bool:

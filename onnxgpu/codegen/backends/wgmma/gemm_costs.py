@@ -30,6 +30,7 @@ class Costs:
 
 
 COSTS = Costs()
+_LONE_WARPGROUP = 1.3  # times as long as two
 _RESTART_CYCLES = 70  # from the end of one wgmma to the start of another that was issued only then
 
 
@@ -53,9 +54,12 @@ def estimate(tile: Tile, work: Workload, multiprocessors: int, costs: Costs = CO
 
     per_element = work.epilogue_bytes * costs.epilogue_byte + work.epilogue_operations * costs.epilogue_operation
     epilogue = elements / tile.split_k * per_element
-    shown = costs.overlap_share if tile.ping_pong or tile.blocks_per_sm > 1 else 1
+    # Making bytes is bound by arithmetic: little hides behind it, and one warpgroup alone takes longer over it.
+    makes_bytes = work.lanes == 16
+    shown = costs.overlap_share if (tile.ping_pong or tile.blocks_per_sm > 1) and not makes_bytes else 1
+    last_epilogue = epilogue * (_LONE_WARPGROUP if makes_bytes and (tile.ping_pong or tile.warpgroups == 1) else 1)
     later_wave = max(main_loop, epilogue) + shown * min(main_loop, epilogue)
-    total = costs.launch + main_loop + epilogue + (waves - 1) * later_wave + costs.multicast * tile.multicast
+    total = costs.launch + main_loop + last_epilogue + (waves - 1) * later_wave + costs.multicast * tile.multicast
     total += costs.idle_device * max(0, 0.5 - blocks / multiprocessors) * (tile.blocks_per_sm == 1)
     if tile.split_k > 1:
         total += costs.split_k + costs.split_k_block * tile.split_k + costs.split_k_element * elements * waves
