@@ -97,16 +97,20 @@ class QuantisedNetwork(Network):
         self._code_type = "int8" if dtype == "int8" else np.dtype(ml_dtypes.float8_e4m3fn).name
         self._rounded: dict[str, str] = {}
 
-    def rounded(self, x: str, scale: float = 0.03) -> str:
+    def rounded(self, x: str, scale: Any = 0.03) -> str:
         if x not in self._rounded:
-            parameters = self.constant(scale), self.constant(0, self._code_type)
-            y = super().node("DequantizeLinear", super().node("QuantizeLinear", x, *parameters), *parameters)
+            parameters = self.constant(scale), self.constant(np.zeros_like(scale), self._code_type)
+            y = super().node(
+                "DequantizeLinear", super().node("QuantizeLinear", x, *parameters, axis=0), *parameters, axis=0
+            )
             self._rounded[x] = self._rounded[y] = y
         return self._rounded[x]
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        if op_type in ("Conv", "MatMul") and any(x.name == inputs[1] for x in self._constants):
-            inputs = self.rounded(inputs[0]), self.rounded(inputs[1], 0.002), *inputs[2:]
+        weights = [x for x in self._constants if op_type in ("Conv", "MatMul") and x.name == inputs[1]]
+        if weights:
+            scale = np.linspace(0.002, 0.003, weights[0].dims[0]) if op_type == "Conv" else 0.002
+            inputs = self.rounded(inputs[0]), self.rounded(inputs[1], scale), *inputs[2:]
         result = super().node(op_type, *inputs, **attributes)
         return self.rounded(result) if self._code_type == "int8" and op_type in ("Conv", "Relu", "MaxPool") else result
 

@@ -48,6 +48,15 @@ def test_every_tile_multiplies_integers_exactly(device, use_tile, tile):
     check(*requantised(150, 1100, 320), device)
 
 
+def test_a_residual_of_bytes_in_ragged_tiles(device, use_tile):
+    use_tile(WgmmaTile(2, 1, 256))
+    feeds = {"x": codes(np.uint8, 150, 40), "residual": codes(np.uint8, 150, 320)}
+    constants = {"w": codes(np.int8, 40, 320), "one": np.float32(1), "step": np.float32(2**10), "w0": np.int8(0)}
+    nodes = [node("QLinearMatMul", "x one x0 w one w0 step x0", "sums")]
+    nodes.append(node("QLinearAdd", "sums one x0 residual one x0 one x0", "y", domain="com.microsoft"))
+    check(model_of(nodes, feeds, constants | {"x0": np.uint8(77)}), feeds, device)
+
+
 @every_tile
 def test_every_tile_adds_up_runs_of_float8(device, use_tile, tile):
     use_tile(tile)
