@@ -48,6 +48,7 @@ def test_every_tile_multiplies_integers_exactly(device, use_tile, tile):
     check(*requantised(150, 1100, 320), device)
 
 
+@pytest.mark.slow
 def test_a_residual_of_bytes_in_ragged_tiles(device, use_tile):
     use_tile(WgmmaTile(2, 1, 256))
     feeds = {"x": codes(np.uint8, 150, 40), "residual": codes(np.uint8, 150, 320)}
@@ -63,6 +64,7 @@ def test_every_tile_adds_up_runs_of_float8(device, use_tile, tile):
     assert float8_error(device, random(150, 1100).astype(E4M3), random(1100, 264).astype(E5M2)) < 5e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("types", [(np.int8, np.int8), (np.uint8, np.uint8), (np.int8, np.uint8)], ids=str)
 def test_integers_of_either_sign(device, types):
     x, w = codes(types[0], 2, 40, 5, 7), codes(types[1], 131, 40, 3, 2)

@@ -65,6 +65,7 @@ def test_codes_are_the_standards_at_every_step(device, zero):
         assert_equal(next(got), dequantised(quantised(x, scale, zero), scale, zero))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 6, 4801])
 def test_vectors_of_any_width_with_parameters_that_are_inputs(device, count):
     x, scale = np.resize(around_every_step(0.3, np.int8), count), np.array(0.3, np.float32)

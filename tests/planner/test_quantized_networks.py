@@ -79,6 +79,7 @@ def test_each_convolution_is_one_launch_that_stores_bytes(block, zero):
     assert set.union(copy_to_channels_last, *others) <= {"int8", "uint8"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "zero"), [(residual_block, np.int8(-128)), (split_block, np.uint8(77)), (split_block, np.uint8(128))]
 )

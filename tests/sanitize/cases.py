@@ -22,6 +22,7 @@ from tests.planner.test_attention import heads, masked_attention
 from tests.planner.test_column_pairs import gated, turned
 from tests.planner.test_folded_norms import perceptrons
 from tests.planner.test_quantized_products import E4M3, codes, qdq
+from tests.planner.test_spared_copies import embeddings
 from tests.support import decoders
 from tests.support.graphs import model_of, node, random
 from tests.support.tiles import (
@@ -240,6 +241,7 @@ def _scans_and_scatters():
         Case("combine_runs", *_one("ScatterND", random(7, 3), at, random(300, 3), reduction="add")),
         Case("scatter", *_one("ScatterND", codes(np.int8, 8, 3), at, codes(np.int8, 300, 3), reduction="max")),
         Case("reduce (across threads)", *_one("Softmax", random(3, 2050))),
+        Case("map (pieces)", *embeddings((16, 48, 24))),
         Case("map", *_one("Transpose", random(3, 35, 20, dtype=HALF), perm=[0, 2, 1])),
     ]
 

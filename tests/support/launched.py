@@ -10,6 +10,7 @@ from onnxgpu.devices.host.queue import HostQueue
 # The families that have a variant, and what shows it in the source.
 VARIANTS = {
     "split-K": ("wgmma", r"SPLIT_K = [2-8];"),
+    "pieces": ("map", r"if \(Index\(blockIdx\.x\) <"),
     "runs": ("wgmma", r"RUN_STEPS = [1-9];"),
     "multicast": ("wgmma", r"MULTICAST = true"),
     "ping-pong": ("wgmma", r"PING_PONG = true"),

@@ -128,6 +128,16 @@ def _folded_norm() -> Case:
     return _case("GEMM, folded norm", nodes, feeds, weights, _ELEVEN_BITS, is_for_each_tier=True)
 
 
+def _requantised() -> Case:
+    """Returns an integer product with a residual, whose epilogue rounds and saturates. Its scales divide exactly."""
+    feeds = _integers("x", 150, 200, dtype=np.uint8) | _integers("residual", 150, 128, dtype=np.uint8)
+    constants = _integers("w", 200, 128, dtype=np.int8, low=-128, high=128)
+    constants |= {"one": np.array(1, SINGLE), "step": np.array(512, SINGLE), "zero": np.array(77, np.uint8)}
+    nodes = [_node("QLinearMatMul", "x one zero w one w_zero step zero", "sums")]
+    nodes.append(_node("QLinearAdd", "sums one zero residual one zero one zero", domain=_MICROSOFT))
+    return _case("GEMM, int8 to int8", nodes, feeds, constants | {"w_zero": np.array(0, np.int8)})
+
+
 def _products() -> Iterator[Case]:
     yield _linear("GEMM, float16", 300, HALF, _ELEVEN_BITS, is_for_each_tier=True)
     yield _linear("GEMM, bfloat16, free rows", 77, BRAIN, _EIGHT_BITS, dynamic=("x",))
@@ -139,6 +149,7 @@ def _products() -> Iterator[Case]:
     yield _case("GEMM, long K, two inputs", [_node("MatMul", "x w")], feeds, None, _ELEVEN_BITS)
     weights = _integers("w", 328, 72, dtype=np.int8, low=-128, high=128)
     yield _case("GEMM, int8", [_node("MatMulInteger", "x w")], _integers("x", 70, 328, dtype=np.uint8), weights)
+    yield _requantised()
     yield _float8()
     yield _four_bits("GEMM, 4-bit", 150, is_for_each_tier=True)
     yield _four_bits("GEMM, 4-bit, few rows", 3)
