@@ -7,14 +7,6 @@ using FragmentSoftmax = OnlineSoftmax<float, 4, true>;
 
 constexpr float TOLERATED_RISE = 4;  // of a score over its row's shift, which saves most rescalings
 
-// 2 to a power, to a relative 1e-4. It leaves the special function unit, a softmax's bottleneck, to others.
-DEVICE float polynomial_exp2(float power) {
-  constexpr float ROUNDER = 0x1.8p23f;  // whose sum with a number has the nearest integer in its low bits
-  const float x = op_min(op_max(power, -127.0f), 127.0f), rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
-  const float y = ((0.05500893f * fraction + 0.24221097f) * fraction + 0.69328293f) * fraction + 1;
-  return bit_cast<float>(bit_cast<uint32>(y) + (bit_cast<uint32>(rounded) << 23));
-}
-
 // The softmax of a thread's own rows, from step to step. A step's accumulators, slab after slab, are
 // the scores but for a positive `scale`. The whole warp must call its functions.
 template <int ROWS> struct RunningSoftmax {
@@ -56,29 +48,28 @@ template <int ROWS> struct RunningSoftmax {
     return true;
   }
 
-  // Turns the scores into weights, as a rule with one multiply-add and one power of 2 each. Of every 16, so many take the polynomial.
-  template <int POLYNOMIAL_SHARE = 0, int COUNT> DEVICE void weigh(float (&scores)[COUNT], float scale) {
+  // Turns the scores into weights, as a rule with one multiply-add and one power of 2 each.
+  template <int COUNT> DEVICE void weigh(float (&scores)[COUNT], float scale) {
     float totals[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) totals[r] = rows[r].total;
     if (is_far) subtract_shifts(scores, scale);
-    exponentiate<POLYNOMIAL_SHARE>(scores, totals, scores, scale);
+    exponentiate(scores, totals, scores, scale);
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) rows[r].total = totals[r];
   }
 
-  // Does all of the above, and encodes the weights in pairs. But it first tries the shifts as they are, which saves looking
-  // for the tops, and keeps the result unless a row's sum shows that a weight may be too large.
-  template <class Element, int POLYNOMIAL_SHARE, int COUNT, class Shrink>
-  DEVICE bool weigh_hopefully(uint32 (&weights)[COUNT / 2], float (&scores)[COUNT], float scale, Shrink shrink) {
+  // Does all of the above, and encodes the weights in pairs. Unless it `expects_rise`, it first tries the shifts as they
+  // are, which saves looking for the tops, and keeps the result unless a row's sum shows that a weight may be too large.
+  template <class Element, int COUNT, class Shrink>
+  DEVICE void weigh_hopefully(uint32 (&weights)[COUNT / 2], float (&scores)[COUNT], float scale, bool expects_rise, Shrink shrink) {
     constexpr float LARGEST_SUM = 4096;
-    bool has_risen = false;
 #pragma unroll 1
-    for (bool is_careful = !is_settled;; is_careful = true) {
+    for (bool is_careful = expects_rise || !is_settled;; is_careful = true) {
       if (is_careful) {
         float tops[ROWS];
         find_tops(tops, scores, scale);
-        has_risen = rise(tops, shrink);
+        rise(tops, shrink);
         bool lacks_score = false;
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) lacks_score |= rows[r].largest == FragmentSoftmax::minus_infinity();
@@ -86,7 +77,7 @@ template <int ROWS> struct RunningSoftmax {
         if (is_far) subtract_shifts(scores, scale);
       }
       float powers[COUNT], sums[ROWS] = {};
-      exponentiate<POLYNOMIAL_SHARE>(powers, sums, scores, scale);
+      exponentiate(powers, sums, scores, scale);
 #pragma unroll
       for (int i = 0; i < COUNT / 2; ++i) weights[i] = encode_pair<Element>(powers[2 * i], powers[2 * i + 1]);
       bool is_too_large = false;
@@ -95,7 +86,7 @@ template <int ROWS> struct RunningSoftmax {
       if (__any_sync(~0u, is_too_large && !is_careful)) continue;
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) rows[r].total += sums[r];
-      return has_risen;
+      return;
     }
   }
 
@@ -106,16 +97,13 @@ template <int ROWS> struct RunningSoftmax {
     for (int i = 0; i < COUNT; ++i) scores[i] = rounded_product(scores[i], scale) - rows[row_of<COUNT>(i)].shift();
   }
 
-  template <int POLYNOMIAL_SHARE, int COUNT> DEVICE void exponentiate(float (&weights)[COUNT], float (&sums)[ROWS], const float (&scores)[COUNT], float scale) {
+  template <int COUNT> DEVICE void exponentiate(float (&weights)[COUNT], float (&sums)[ROWS], const float (&scores)[COUNT], float scale) {
     float offsets[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) offsets[r] = is_far ? 0 : -LOG2_E * rows[r].shift();
     const float factor = is_far ? LOG2_E : scale * LOG2_E;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const float power = scores[i] * factor + offsets[row_of<COUNT>(i)];
-      sums[row_of<COUNT>(i)] += weights[i] = i * POLYNOMIAL_SHARE % 16 < POLYNOMIAL_SHARE ? polynomial_exp2(power) : quick_exp2(power);
-    }
+    for (int i = 0; i < COUNT; ++i) sums[row_of<COUNT>(i)] += weights[i] = quick_exp2(scores[i] * factor + offsets[row_of<COUNT>(i)]);
   }
 
   // A product that is not fused with what follows, so that the largest score minus its shift is 0.
@@ -148,14 +136,16 @@ DEVICE void finish_query(Epilogue epilogue, Index batch, Index row, const float*
   float padded[2 * LANES * BANDS];
 #pragma unroll
   for (int i = 0; i < 2 * LANES * BANDS; ++i) padded[i] = i < N / 2 ? outputs[i] : 0;
+  float values[BANDS][LANES];  // all are gathered before any branch, so that their shuffles overlap
+#pragma unroll
+  for (int band = 0; band < BANDS; ++band) take_vector<false>(values[band], padded, half, band);
+  if (row >= epilogue.rows()) return;
 #pragma unroll
   for (int band = 0; band < BANDS; ++band) {
     const Index vector = 4 * band + threadIdx.x % 4;
-    float values[LANES];
-    take_vector<false>(values, padded, half, band);
 #pragma unroll
-    for (int i = 0; i < LANES; ++i) values[i] = normalised(values[i]);
-    if (vector * LANES < epilogue.columns() && row < epilogue.rows())
-      epilogue.finish(batch, row, vector, values, epilogue.fetch_columns(batch, vector), epilogue.fetch_elements(batch, row, vector));
+    for (int i = 0; i < LANES; ++i) values[band][i] = normalised(values[band][i]);
+    if (vector * LANES < epilogue.columns())
+      epilogue.finish(batch, row, vector, values[band], epilogue.fetch_columns(batch, vector), epilogue.fetch_elements(batch, row, vector));
   }
 }

@@ -1,9 +1,9 @@
 // Fused attention on Hopper's wgmma, fed by TMA. Blocks are persistent, and a job is TILE_M queries of one head.
 //
 // A producer warp finds each job's keys and fills a ring of stages. Each consumer warpgroup takes 64 of the queries. In one
-// step it multiplies them by KEYS keys, and the weights of the step before by their values, so the softmax overlaps that
-// second product. A stage holds both, and the steps run on from one job into the next. With TAKES_TURNS, the warpgroups
-// start their products in turn, so that one's softmax also overlaps the others' products.
+// step it multiplies them by KEYS keys, and the weights of the step before by their values. A stage holds both, and the
+// steps run on from one job into the next. The warpgroups start their products in turn, so that one's softmax overlaps the
+// others' products. It also overlaps its own second product, unless it IS_HOPEFUL and so needs that one's registers.
 //
 // Tile has the constants and two instructions, multiply_keys() and multiply_values(). Operands has the tensor maps, their
 // copies, and visible_keys() and clear_keys() for a warp's queries. The rest is as in mma_attention.cuh.
@@ -176,11 +176,11 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
   }
 
   static DEVICE void await_turn(int warpgroup) {
-    if (Tile::TAKES_TURNS) named_sync(1 + warpgroup, 256);
+    if (WARPGROUPS > 1) named_sync(1 + warpgroup, 256);
   }
 
   static DEVICE void pass_turn(int warpgroup) {
-    if (Tile::TAKES_TURNS) named_arrive(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup, 256);
+    if (WARPGROUPS > 1) named_arrive(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup, 256);
   }
 
   static DEVICE Index row_in(const Job& job, int own_row) { return job.first_row + Index(threadIdx.x / 32 * 16 + 8 * own_row + threadIdx.x % 32 / 4); }
@@ -217,15 +217,21 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     wgmma_commit();
   }
 
-  DEVICE void finish_job(const Job& job, const float (&outputs)[N / 2], const FragmentSoftmax (&rows)[2]) {
+  // Stores the outputs of the round before, and clears them.
+  DEVICE void finish_job(Progress& own, const RunningSoftmax<2>& softmax) {
+    const Job& job = Round{own.round.number - 1}.job();
     const Index batch = job.batch;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) finish_query<N, Score>(epilogue, batch, row_in(job, r), outputs, r, rows[r]);
+    for (int r = 0; r < 2; ++r) finish_query<N, Score>(epilogue, batch, row_in(job, r), own.outputs, r, softmax.rows[r]);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) own.outputs[i] = 0;
+    __syncwarp();  // or ptxas takes the whole main loop for divergent
   }
 
   // The block's very first step has no values to multiply. Any other job's first step finishes the job before.
   template <bool HAS_VALUES> DEVICE void take_step(Progress& own, bool starts_job) {
     constexpr int LANES = Score::LANES;
+    constexpr bool IS_HOPEFUL = Tile::IS_HOPEFUL && HAS_VALUES;
     const Job& job = own.round.job();
     const int count = own.end - own.first;
     bool is_clear = !Score::HAS_MASK;
@@ -251,7 +257,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     multiply_keys(scores, own);
     if (HAS_VALUES) multiply_values(own);
     pass_turn(own.warp / 4);
-    wgmma_wait<HAS_VALUES && !Tile::IS_HOPEFUL>();
+    wgmma_wait<HAS_VALUES && !IS_HOPEFUL>();
     pin_registers(scores);
     const uint32 spent = own.at.empty();
     own.at.advance();
@@ -259,7 +265,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
       if (HAS_VALUES) pin_registers(own.outputs), pin_registers(own.weights);
       release(spent);
     };
-    if (Tile::IS_HOPEFUL) end_products();
+    if (IS_HOPEFUL) end_products();
     if (Tile::HOLDS_QUERIES ? starts_job : count <= KEYS) release(own.round.empty());
 
     if (is_clear) {
@@ -277,35 +283,31 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
       for (int i = 0; i < OWN_KEYS; ++i)
         if (own_key(i) - own_key(0) >= count - own_key(0)) scores[register_of_key(0, i)] = scores[register_of_key(1, i)] = FragmentSoftmax::minus_infinity();
     }
+    const float scale = is_clear ? score.scale() : 1;
+    auto shrink = [&](int r, float decay) {
+#pragma unroll
+      for (int i = 0; i < N / 4; ++i) own.outputs[register_of(r, i)] *= decay;
+    };
     const RunningSoftmax<2> finished = own.softmax;
     if (starts_job) own.softmax = {};
-    const float scale = is_clear ? score.scale() : 1;
-    float decays[2] = {};
-    auto note_decay = [&](int r, float decay) { decays[r] = decay; };
-    bool has_risen;
-    if constexpr (Tile::IS_HOPEFUL) {
-      has_risen = own.softmax.template weigh_hopefully<Element, Tile::POLYNOMIAL_SHARE>(own.weights, scores, scale, note_decay);
+
+    if constexpr (IS_HOPEFUL) {
+      if (starts_job) finish_job(own, finished);
+      own.softmax.template weigh_hopefully<Element>(own.weights, scores, scale, !is_clear, shrink);
       wait_phase(own.at.full(), own.at.phase);
     } else {
-      float tops[2];
+      float tops[2], decays[2] = {};
       own.softmax.find_tops(tops, scores, scale);
-      has_risen = own.softmax.rise(tops, note_decay);
-      own.softmax.template weigh<Tile::POLYNOMIAL_SHARE>(scores, scale);
+      const bool has_risen = own.softmax.rise(tops, [&](int r, float decay) { decays[r] = decay; });
+      own.softmax.weigh(scores, scale);
       pin_registers(scores);
       wait_phase(own.at.full(), own.at.phase);  // but for this loop, ptxas would move the next wait above the exponentials
       wgmma_wait<0>();
       end_products();
 #pragma unroll
       for (int i = 0; i < OWN_KEYS; ++i) own.weights[i] = encode_pair<Element>(scores[2 * i], scores[2 * i + 1]);
-    }
-    if (HAS_VALUES && starts_job) {
-      finish_job(Round{own.round.number - 1}.job(), own.outputs, finished.rows);
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) own.outputs[i] = 0;
-      __syncwarp();
-    } else if (HAS_VALUES && has_risen) {
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) own.outputs[i] *= decays[i / 2 % 2];
+      if (HAS_VALUES && starts_job) finish_job(own, finished);
+      else if (HAS_VALUES && has_risen) shrink(0, decays[0]), shrink(1, decays[1]);
     }
   }
 
@@ -330,7 +332,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     multiply_values(own);
     wgmma_wait<0>();
     pin_registers(own.outputs);
-    finish_job(Round{own.round.number - 1}.job(), own.outputs, own.softmax.rows);
+    finish_job(own, own.softmax);
   }
 
   DEVICE void run() {

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
+from onnxgpu.codegen import backends
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly, kernels_of
 from tests.planner.test_attention import heads, masked_attention
 from tests.planner.test_masked_keys import with_numpy
@@ -63,14 +64,23 @@ def test_keys_beyond_a_range_may_hold_nan_and_a_range_may_be_empty(device, use_t
     assert (y[is_empty] == 0).all()
 
 
-@pytest.mark.parametrize("tile", [TmaAttentionTile(2, 32), TmaAttentionTile(2, 32, is_hopeful=True), None], ids=str)
+@pytest.mark.parametrize("tile", [TmaAttentionTile(2, 32), TmaAttentionTile(1, 32), None], ids=str)
 def test_huge_scores_that_keep_rising_pick_the_best_key(device, use_tile, tile):
     if tile:
         use_tile(tile)
-    feeds = heads(1, 1, 40, 100, 16, HALF)
+    feeds = heads(1, 1, 40, 170, 16, HALF)
     feeds["q"] *= 8000
-    feeds["k"] *= np.linspace(1, 8000, 100, dtype=HALF)[:, None]
+    feeds["k"] *= np.linspace(1, 8000, 170, dtype=HALF)[:, None]
     assert_same(run(standard(feeds), feeds, device), with_numpy(feeds, 0), 2e-3)
+
+
+@pytest.mark.parametrize("rise", [7, 20, 200])
+def test_a_late_key_far_above_the_shift_is_noticed(device, use_tile, rise):
+    use_tile(TmaAttentionTile(2, 32))
+    feeds = heads(1, 1, 40, 170, 16, HALF)
+    feeds["q"][..., 0], feeds["k"][..., 0] = np.arange(40) % 3 * 2, 0
+    feeds["k"][0, 0, [101, 150], 0] = rise
+    assert_same(run(standard(feeds), feeds, device), with_numpy(feeds, 0), 6e-3)
 
 
 @pytest.mark.slow
@@ -119,6 +129,6 @@ def test_short_heads_that_are_aligned_only_to_words_are_read_in_place(device, ti
     ],
 )
 def test_wide_heads(device, monkeypatch, tier, size, value_size):
-    monkeypatch.setattr("onnxgpu.planner.passes.attention.MOST_STORED_SCORES", 0)
+    monkeypatch.setattr(backends.named(tier), "fewest_wide_scores", 0)
     feeds = heads(1, 1, 40, 70, size, HALF, value_size) | {"mask": random(70, dtype=HALF)}
     assert check(masked_attention(feeds), feeds, device, 6e-3, tier=tier).launches == 1

@@ -252,6 +252,7 @@ class Backend(ABC):
     emulated_target: ClassVar[Target | None] = None  # what the host then plans for, if its own target will not do
     instructions: ClassVar[WarpInstructions | None] = None  # for the kernels on mma.sync that are no back end's
     warpgroup_instructions: ClassVar[WarpgroupInstructions | None] = None  # for direct convolutions
+    fewest_wide_scores: ClassVar[int] = 1 << 27  # from which attention with a head over 256 is worth fusing
     gemm: ClassVar[type[Generator[Any]]]
     attention: ClassVar[type[Generator[Any]]]
     decode: ClassVar[type[DecodeGenerator[Any]] | None] = None  # without one, the next back end's serves

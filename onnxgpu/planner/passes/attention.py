@@ -28,7 +28,6 @@ from onnxgpu.planner.passes.tiers import is_few, options_for_product, plain_elem
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 MOST_TENSORS = 48  # between the two products
-MOST_STORED_SCORES = 1 << 27  # of heads over MOST_COLUMNS, for which separate products are faster
 
 
 class _MismatchError(Exception):
@@ -191,7 +190,7 @@ def _require_wide_head_fits(first: MatMul, result: Tensor, element: DType, optio
     # The smallest tile holds 32 queries, and 32 keys with their values, each row with up to 48 bytes of padding.
     row_bytes = (2 * depth + (columns if columns <= MOST_COLUMNS else columns // 2)) * element.itemsize + 4 * 48
     _require(32 * row_bytes <= room, "its head does not fit in shared memory")
-    is_large = first.outputs[0].size > MOST_STORED_SCORES
+    is_large = first.outputs[0].size >= backends.candidates(element, options)[0].fewest_wide_scores
     _require(is_large, f"separate products are faster for a head over {MOST_COLUMNS}")
 
 

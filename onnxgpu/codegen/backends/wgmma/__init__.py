@@ -22,6 +22,7 @@ class FromRegisters(WarpgroupInstructions):
 
 class Wgmma(Backend):
     rank = 90
+    fewest_wide_scores = 1 << 25
     tensor_core_elements = tuple(instruction.TYPES)
     most_lanes = 16
     is_emulated_on_host, emulated_target = True, HOPPER_ON_HOST

@@ -85,7 +85,7 @@ class Operands:
     def __init__(self, problem: Problem, operands: Sequence[HeadRows], score: Score, bounds: Sequence[Expr]) -> None:
         """`bounds` are any key range, and then any range of clear keys."""
         self.problem, self.operands = problem, operands
-        self.depth, self.columns = (x.attr + -x.attr % 16 for x in (problem.channels, problem.columns))
+        self.depth, self.columns = (-(-int(x.attr) // 16) * 16 for x in (problem.channels, problem.columns))
         self.visible, self.clear = bounds[:2], bounds[2:]
         *self.query, key = score_variables(*problem.product.operands[:2])
         if bounds and score.is_clear is (key >= bounds[0]) & (key < bounds[1]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,10 +23,14 @@ from onnxgpu.ir import scalar
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.plan.data import Launch
 
-_OTHER_REGISTERS = 30
+_OTHER_REGISTERS = 28
 _PANEL_ALIGNMENT = _RESERVED_FOR_A_BLOCK = _BOARD_BYTES = 1024
 _MOST_STAGES = 4
-_STEP_CYCLES, _JOB_CYCLES = 200, 800  # beyond the arithmetic
+_FEWEST_HOPEFUL_STEPS = 5  # since a job's first cannot hope
+# Nanoseconds on an H200: for a score's share of the tensor cores, by the head's size; for its softmax at a head size
+# of 64, by the warpgroups of a multiprocessor; and for a warpgroup's epilogue, a job and a launch.
+_PRODUCT_TIME, _SOFTMAX_TIMES = 0.35e-3, {1: 0.092, 2: 0.0586, 3: 0.0477, 4: 0.046}
+_EPILOGUE_TIME, _JOB_TIME, _START_TIME = 400, 200, 600
 # The registers of a producer's thread and of a consumer's, by the consumer warpgroups.
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
@@ -37,10 +42,7 @@ class Tile:
     warpgroups: int  # with 64 queries each
     keys: int
     holds_queries: bool = False  # in registers
-    takes_turns: bool = True
-    polynomial_share: int = 0  # of every 16 exponentials
     blocks_per_sm: int = 1
-    is_hopeful: bool = False  # that no maximum rises. Such a softmax is shorter, but overlaps no product of its own
 
     @property
     def rows(self) -> int:
@@ -58,22 +60,15 @@ class Tile:
         return _REGISTERS.get(self.warpgroups) or (min(512 // warps_of_a_scheduler // 8 * 8, 248),) * 2
 
     def __str__(self) -> str:
-        notes = " ping-pong" * (self.takes_turns and self.warpgroups > 1) + " held queries" * self.holds_queries
-        notes += " hopeful" * self.is_hopeful
-        share = f" {self.polynomial_share}/16 polynomial" * bool(self.polynomial_share)
-        return f"{self.rows}x{self.keys} {self.warpgroups}wg TMA{notes}{share} {self.blocks_per_sm}/SM"
+        notes = " ping-pong" * (self.warpgroups > 1) + " held queries" * self.holds_queries
+        return f"{self.rows}x{self.keys} {self.warpgroups}wg TMA{notes} {self.blocks_per_sm}/SM"
 
 
+_FOR_LOADED_MASKS = Tile(1, 64, blocks_per_sm=2)  # whose blocks hide each other's loads, and fit a narrow window
 TILES = (
-    Tile(2, 128, holds_queries=True),
-    Tile(2, 128),
-    Tile(3, 128),
-    Tile(3, 96),
-    Tile(2, 96),
-    Tile(2, 96, is_hopeful=True),
-    Tile(2, 64),
-    Tile(2, 32),
-    Tile(1, 32),
+    *(Tile(2, 128, holds_queries=True), Tile(2, 128), Tile(2, 96), Tile(2, 64), Tile(2, 32)),
+    *(Tile(3, 128), Tile(3, 96), Tile(4, 64), Tile(4, 80)),
+    *(Tile(1, 128, holds_queries=True), Tile(1, 64), Tile(1, 32), _FOR_LOADED_MASKS),
 )
 
 
@@ -122,24 +117,35 @@ class TmaAttention(AttentionGenerator[Tile]):
             and not (self.operands.deals_keys and tile.keys % (8 * PILES))
         )
 
-    def _jobs(self, tile: Tile) -> int:
-        return self.context.guess(self.problem.batches) * -(-typical(self.context, self.problem.rows) // tile.rows)
+    def _steps(self, tile: Tile) -> int:
+        return -(-typical(self.context, self.keys) // tile.keys)
 
-    def cycles(self, tile: Tile) -> float:
-        """Estimates a tile's time from that of the products and of the exponentials, which overlap in part."""
-        scores, operands = tile.rows * tile.keys, self.operands
-        shares = scores * (operands.depth + operands.columns) / 2048, scores / 16
-        step = max(shares) + min(shares) / tile.warpgroups / 2 + _STEP_CYCLES - 20 * tile.holds_queries
-        job = -(-typical(self.context, self.keys) // tile.keys) * step + _JOB_CYCLES
-        return -(-self._jobs(tile) // self.context.options.target.multiprocessors) * job
+    def _is_hopeful(self, tile: Tile) -> bool:
+        """Returns whether to take the shorter softmax, which overlaps only other warpgroups' products."""
+        return tile.warpgroups > 1 and self.operands.depth <= 128 and self._steps(tile) >= _FEWEST_HOPEFUL_STEPS
+
+    def time(self, tile: Tile) -> float:
+        """Estimates a tile's nanoseconds, as if no key were hidden."""
+        width, multiprocessors = (
+            self.operands.depth + self.operands.columns,
+            self.context.options.target.multiprocessors,
+        )
+        jobs = self.context.guess(self.problem.batches) * -(-typical(self.context, self.problem.rows) // tile.rows)
+        warpgroups = tile.warpgroups * tile.blocks_per_sm
+        products = (tile.keys + 4) * width * _PRODUCT_TIME
+        softmax = (tile.keys + 16) * (0.75 + width / 512) * _SOFTMAX_TIMES[warpgroups]
+        job = self._steps(tile) * 64 * warpgroups * max(products, softmax) + warpgroups * _EPILOGUE_TIME + _JOB_TIME
+        rounds = jobs / (multiprocessors * tile.blocks_per_sm)
+        return job * (max(rounds, 1) if self.key_range else math.ceil(rounds)) + _START_TIME
+
+    @property
+    def waits_for_mask(self) -> bool:
+        """Whether each query loads a mask of its own, and the head is too small for its products to hide that."""
+        return self.operands.depth <= 64 and any(self.problem.row in x.variables for x in reads_in((self.score.value,)))
 
     def tiles(self) -> list[Tile]:
-        return sorted(filter(self._fits, TILES), key=self.cycles)
-
-    def pays(self, tile: Tile) -> bool:
-        """Returns whether there is enough work for it to beat the many small blocks of the kernel without TMA."""
-        fills_device = 4 * self._jobs(tile) >= 3 * self.context.options.target.multiprocessors
-        return fills_device and typical(self.context, self.keys) > 256 and typical(self.context, self.problem.rows) > 64
+        tiles = sorted(filter(self._fits, TILES), key=self.time)
+        return sorted(tiles, key=lambda tile: (tile is _FOR_LOADED_MASKS) != self.waits_for_mask)
 
     @contextlib.contextmanager
     def define_keyed_part(
@@ -162,9 +168,7 @@ class TmaAttention(AttentionGenerator[Tile]):
             STAGES=stages,
             QUERY_STAGES=query_stages,
             HOLDS_QUERIES=tile.holds_queries,
-            TAKES_TURNS=tile.takes_turns and tile.warpgroups > 1,
-            IS_HOPEFUL=tile.is_hopeful,
-            POLYNOMIAL_SHARE=tile.polynomial_share,
+            IS_HOPEFUL=self._is_hopeful(tile),
             PRODUCER_REGISTERS=tile.registers[0],
             CONSUMER_REGISTERS=tile.registers[1],
             DIVIDES_KEYS=self.divides_keys(tile.keys),
