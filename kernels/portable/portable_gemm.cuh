@@ -31,24 +31,39 @@ template <class Tile, class A, class B, class Epilogue> struct PortableGemm {
     Slice<T, TILE_N, B, TILE_K, true, Tile::DIVIDES_K> b;
     const Index first_k = left.first_k(batch), end_k = first_k + left.depth();
     auto fetch = [&](Index k) { a.fetch(left, batch, tile.m, epilogue.rows(), k, end_k), b.fetch(right, batch, tile.n, epilogue.columns(), k, end_k); };
+    auto put = [&](int stage) { a.put(left, batch, a_tiles[stage]), b.put(right, batch, b_tiles[stage]), __syncthreads(); };
+
+    // Each step along K multiplies what the step before has read, so that no read of shared memory is waited for.
+    T down[2][THREAD_M], across[2][VECTORS][LANES];
+    auto read = [&](int stage, int d) {
+#pragma unroll
+      for (int i = 0; i < THREAD_M; ++i) down[d % 2][i] = a_tiles[stage][d][own_m + i];
+#pragma unroll
+      for (int i = 0; i < VECTORS * LANES; ++i) across[d % 2][i / LANES][i % LANES] = b_tiles[stage][d][own_n + i / LANES * SIDE * LANES + i % LANES];
+    };
 
     T accumulators[THREAD_M][VECTORS][LANES] = {};
-    fetch(first_k);
+    fetch(first_k), put(0), read(0, 0);
+    int stage = 0;
 #pragma unroll 1
-    for (Index k = first_k, stage = 0; k < end_k; k += TILE_K, stage ^= 1) {
-      a.put(left, batch, a_tiles[stage]), b.put(right, batch, b_tiles[stage]);
-      // Before the barrier, or the compiler would put the loads off until the products are nearly done.
+    for (Index k = first_k; k < end_k; k += TILE_K) {
       fetch(Tile::DIVIDES_K ? op_min(k + TILE_K, end_k - TILE_K) : k + TILE_K);
-      __syncthreads();
+#ifdef __CUDACC_RTC__
+      __syncwarp();  // or the compiler would put the loads off until the products are nearly done
+#endif
 #pragma unroll
-      for (int d = 0; d < TILE_K; ++d)
+      for (int d = 0; d < TILE_K; ++d) {
+        if (d == TILE_K - 1) put(stage ^= 1);
+        read(stage, (d + 1) % TILE_K);
+        // Back and forth, so that each product shares an operand with the one before and reads fewer registers.
 #pragma unroll
         for (int i = 0; i < THREAD_M; ++i)
 #pragma unroll
-          for (int v = 0; v < VECTORS; ++v)
-#pragma unroll
-            for (int lane = 0; lane < LANES; ++lane)
-              accumulators[i][v][lane] += a_tiles[stage][d][own_m + i] * b_tiles[stage][d][own_n + v * SIDE * LANES + lane];
+          for (int turn = 0; turn < VECTORS * LANES; ++turn) {
+            const int j = i % 2 ? VECTORS * LANES - 1 - turn : turn;
+            accumulators[i][j / LANES][j % LANES] += down[d % 2][i] * across[d % 2][j / LANES][j % LANES];
+          }
+      }
     }
 
 #pragma unroll
