@@ -127,6 +127,7 @@ class Tile:
         rows = _ceil_div(work.batch, clusters)
         column_tiles, issue = (self.rows, 5) if work.is_exact else (_ceil_div(self.rows, 8), 8)
         products = self.slices * max(_ceil_div(self.warps, 4) * work.gates * column_tiles * issue, 24 * work.products)
+        products += products // 4 * (self.warps <= 4)  # a scheduler's lone warp has no other to hide its waits
         loads = (in_shared * self._slice_bytes + self.warps * self.slices * column_tiles * 256 * work.products) / 128
         blocks = min(clusters, self.resident_clusters) * self.cluster * work.directions
         streaming = self.streamed_bytes / min(48, 2500 / blocks, in_flight * self._slice_bytes / 600)
