@@ -120,6 +120,11 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
     };
     if (!Operands::B_IS_CONSTANT) wait_for_inputs();
     for (int step = 0; step < STAGES - 1; ++step) start_b(step, ring + step * STAGE_BYTES);
+    // The rest of the weights set out for L2 at once, as the ring is too short to hide the latency of memory.
+    if constexpr (Tile::PREFETCHES && Operands::B_IS_CONSTANT && !IS_ENCODED)
+#pragma unroll 1
+      for (Index i = (STAGES - 1) * TILE_N + threadIdx.x; m0 == 0 && i < steps * TILE_N; i += THREADS)
+        prefetch_to_l2(operands.chunk_of_b(batch, op_min<Index>(n0 + i % TILE_N, operands.stored_columns() - 1), first_step + i / TILE_N, 0).start());
     if (Operands::B_IS_CONSTANT) wait_for_inputs();
     for (int step = 0; step < STAGES - 1; ++step) start_a(step, ring + step * STAGE_BYTES), Instructions::commit_copies();
 
@@ -174,7 +179,7 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
     }
 
     if (!Tile::SUMS_EARLY) place.sum_rows(rows);
-    constexpr int IN_FLIGHT = OWN_ROWS < 4 ? OWN_ROWS : 4;  // rows whose reads start together
+    constexpr int IN_FLIGHT = OWN_ROWS % 4 == 0 ? 4 : OWN_ROWS;  // rows whose reads start together
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
       if (!Tile::FETCHES_EARLY) columns[band] = place.fetch_columns(band);

@@ -24,6 +24,7 @@ SHORT_ROW = 16  # one thread takes a row this short, whatever its stride
 CACHE_BYTES = 320  # of registers a thread, to read a row once for all passes
 UNROLLED_STEPS = 32
 THREADS_TO_FILL_A_MULTIPROCESSOR = 512
+_MOST_CACHING_PARTS = 256  # so many threads can each have all the registers
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,21 @@ class _RowKernel:
                 block.line(f"{name}[step] = {self.lanes.fetch(block, read)};")
         self.cached.update(names)
 
+    def _column_reads(self, passes: Sequence[Sequence[Expr]]) -> list[Expr]:
+        values = [value for values in passes for value in values]
+        return [read for read in self.lanes.fetchable(values) if self.column in read.variables]
+
+    def spread_to_cache(self, passes: Sequence[Sequence[Expr]]) -> None:
+        """Gives few rows more threads, if they can then keep all that the passes read, as the sums of a split K."""
+        if self.steps is None or not self.along_columns or len(passes) == 1:
+            return
+        nbytes, vectors = sum(map(self.lanes.packed_bytes, self._column_reads(passes))), self.column.extent.attr
+        wanted = self.context.options.target.multiprocessors * THREADS_TO_FILL_A_MULTIPROCESSOR
+        parts = min(_power_of_two_from(vectors), _MOST_CACHING_PARTS)
+        steps, rows = -(-vectors // parts), self.context.guess(self.row.extent)
+        if steps * nbytes <= CACHE_BYTES < self.steps * nbytes and rows * parts <= wanted:
+            self.split, self.steps = RowSplit(max(parts, 64), parts, True), steps
+
     def begin(self, body: Block, passes: Sequence[Sequence[Expr]], row_values: Sequence[Expr]) -> None:
         """Writes the kernel's start: the thread's row, the early loads of weights, the wait, and the other loads."""
         split, rows = self.split, body.value(self.row.extent)
@@ -150,8 +166,7 @@ class _RowKernel:
         body.line(f"const int part = {f'threadIdx.x {part} {divisor}' if split.parts > 1 else 0};")
         body.line(f"const bool is_live = own_row < {rows};")
         body.line("const Index row = is_live ? own_row : 0;  // spare threads still meet the others at barriers")
-        values = [value for values in passes for value in values]
-        reads = [read for read in self.lanes.fetchable(values) if self.column in read.variables]
+        values, reads = [value for values in passes for value in values], self._column_reads(passes)
         if len(passes) == 1:  # nothing is read twice, but weights of its own are still worth a thread's fetching early
             reads = [x for x in reads if is_weight(x) and self.along_columns and self.row in x.variables]
         if (
@@ -193,15 +208,17 @@ def emit(
 ) -> Launch:
     """Returns the launch of the reductions, and of the stores that follow for each row and for each element."""
     kernel = _RowKernel(context, rows, columns, context.main_read(reductions[0].values))
-    writer, split, place = kernel.writer, kernel.split, kernel.place
+    writer, place = kernel.writer, kernel.place
     row_stores, element_stores = ([store.placed(place) for store in stores] for stores in (row_stores, element_stores))
     passes = [place.all(reduction.values) for reduction in reductions]
+    last_pass = [tuple(store.value for store in element_stores)] if element_stores else []
+    kernel.spread_to_cache(passes + last_pass)
+    split = kernel.split
     if split.parts > 1:
         writer.text.line('#include "collective.cuh"')
     for number, reduction in enumerate(reductions):
         define_total(writer.text, f"Total{number}", reduction.combiner, kernel.width)
     with writer.text.nested(f"KERNEL({split.threads}, 1)") as body:
-        last_pass = [tuple(store.value for store in element_stores)] if element_stores else []
         kernel.begin(body, passes + last_pass, [store.value for store in row_stores])
         for number, reduction in enumerate(reductions):
             kernel.reduce(body, number, passes[number], reduction.results)

@@ -7,11 +7,13 @@ import pytest
 import onnxgpu
 from onnxgpu.codegen import backends
 from onnxgpu.executor.capacity import capacity_for
+from onnxgpu.plan.options import target_named
 from onnxgpu.planner.planner import size_name
 from onnxgpu.validation.reference import evaluate
 from tests.support.graphs import assert_same, check, check_session, model_of, node, random, relative_error
+from tests.support.launched import launched
 from tests.support.plans import plan_for
-from tests.support.tiles import MMA_TILES, WGMMA_TILES, implicit_gemms
+from tests.support.tiles import MMA_TILES, WGMMA_TILES, MmaTile, implicit_gemms
 
 MODES = {"float16": (np.float16, "tf32", 4e-3), "tf32": (np.float32, "tf32", 4e-3), "fp32": (np.float32, "fp32", 3e-5)}
 MODES["bfloat16"] = (ml_dtypes.bfloat16, "tf32", 3e-2)
@@ -182,6 +184,23 @@ def test_k_is_split_if_tiles_leave_the_gpu_idle_and_a_norm_adds_the_splits_up(ar
         feeds = {"x": np.empty((rows, 8192), dtype)}
         product, _ = plan_for(model_of(nodes, feeds, weights), feeds, arch).launches
         assert ("split-K" in product.detail) == is_split
+
+
+def test_a_norm_reads_the_sums_of_many_splits_once(device, monkeypatch):
+    monkeypatch.setattr(backends, "splits", lambda context, problem: 8)
+    feeds, weights = {"x": random(9, 128)}, {"w": random(128, 1000, scale=0.1), "scale": random(1000)}
+    model = model_of([node("MatMul", "x w", "p"), node("LayerNormalization", "p scale", "y")], feeds, weights)
+    with launched() as kernels:
+        check(model, feeds, device, 3e-5, precision="fp32", tier="portable")
+    (norm,) = (x for x in kernels if x.family == "reduce")
+    assert norm.source.count("load<") == 8 + 1
+
+
+@pytest.mark.parametrize(("arch", "depth", "most"), [("sm_90a", 768, 1), ("sm_90a", 320, 2), ("sm_80", 768, 2)])
+def test_a_small_grid_cannot_crowd_onto_few_multiprocessors(use_tile, arch, depth, most):
+    use_tile(MmaTile(2, 1, 16, 32, 4))
+    launch = plan_for(*linear(128, depth, 768, np.float16), arch, tier_limit="mma").launches[-1]
+    assert target_named(arch).shared_memory // launch.kernel.shared_bytes == most
 
 
 def test_each_gpu_gets_tiles_for_its_own_shared_memory():

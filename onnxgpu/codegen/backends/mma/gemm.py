@@ -129,10 +129,12 @@ class MmaGemm(WarpGenerator[Tile]):
             STAGES=stages,
             SHARED_BYTES=shared_bytes,
             REFILLS=bool(steps.high >= stages),
+            PREFETCHES=work.has_one_wave(tile) and work.steps >= stages,
             FETCHES_EARLY=problem.lanes > 1 and early_registers <= _MOST_EARLY_REGISTERS and has_room,
             SUMS_EARLY=row_registers <= room,
             M_RUNS_FIRST=work.columns > work.rows,
         )
         epilogue.write(writer)
         blocks = problem.batches * blocks_for(problem.rows, tile.rows) * blocks_for(problem.columns, tile.columns)
+        shared_bytes = max(shared_bytes, work.reserved_bytes(tile))
         return self.launch_of(writer, tile, blocks, 32 * tile.warps, resident, shared_bytes=shared_bytes)

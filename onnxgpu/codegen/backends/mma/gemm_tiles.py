@@ -19,6 +19,7 @@ _SPARE_REGISTERS = 8  # over the estimate, since the number of resident blocks b
 # In cycles. Memory's latency is that of the L2 cache, with many requests under way.
 START, _MEMORY_LATENCY, _BARRIER, _COPY, _STORE = 900, 600, 50, 16, 12
 _LONE_LOAD_RATE, _LOAD_RATE = 64, 32  # bytes a cycle from the L2 cache: of one multiprocessor, and of each if all load
+_BYTES_WORTH_A_MULTIPROCESSOR = 90 << 10  # their load takes as long as a start that overlaps no earlier block
 _MOST_MMA_RATE = 2560  # where other instructions are the quickest, mma.sync reaches about so many FLOPs a cycle
 
 
@@ -55,6 +56,8 @@ class Tile:
 TILES = (
     Tile(2, 4, 64, 64),
     Tile(4, 2, 64, 64),
+    Tile(4, 2, 32, 96),  # sizes between the powers of two fill a last wave better
+    Tile(2, 4, 48, 32),
     Tile(2, 2, 64, 64),
     Tile(2, 4, 64, 32),
     Tile(2, 2, 64, 32),
@@ -107,6 +110,22 @@ class Workload:
     def shared_bytes(self, tile: Tile, stages: int) -> int:
         """Returns the room for the ring, or for adding up the warps along K if that takes more."""
         return max(stages * self.stage_bytes(tile), (tile.warps_k - 1) * tile.rows * tile.columns * 4)
+
+    def reserved_bytes(self, tile: Tile) -> int:
+        """Returns the least shared memory to ask for, so that the blocks of a small grid spread out.
+
+        With dependent launch, blocks are placed while earlier kernels hold most multiprocessors. As many as fit then
+        crowd onto the few that have room, and share their way to the L2 cache.
+        """
+        weight = self.steps * self.stage_bytes(tile) / _BYTES_WORTH_A_MULTIPROCESSOR
+        if not self.target.has_dependent_launch or not self.has_one_wave(tile) or weight < 1 / 3:
+            return 0
+        most = 1 if weight >= 1 else 2
+        nbytes = self.target.shared_memory // (most + 1) + 1024
+        return nbytes if nbytes + self._static_bytes(tile) <= self.instructions.shared_bytes(self.target) else 0
+
+    def has_one_wave(self, tile: Tile) -> bool:
+        return self.blocks(tile) <= self.target.multiprocessors
 
     def _fitting(self, tile: Tile, stages: int) -> int:
         """Returns how many blocks a multiprocessor can hold."""
