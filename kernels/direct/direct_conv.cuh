@@ -1,9 +1,10 @@
 // A direct convolution. A block copies its tile of the input to shared memory once, with its halo, and each tap reads
 // it there at a shift. Steps along K take some of the channels, for all taps.
 //
-// A stage has the weights as swizzled rows, and the pixels as one plane for each chunk of channels. With a stride,
-// a row's pixels are sorted by their phase, so that those of one ldmatrix are adjacent. Where pixels are overlapping runs
-// of one row, as in a stem, there is one plane, whose "pixels" are the row's chunks.
+// A stage has the weights and the pixels as swizzled rows, in panels of up to 128 bytes of channels. A pixel's chunks stay
+// together, since cp.async makes a request for each 128 bytes of shared memory that it touches. With a stride, the pixels
+// of an image's row are sorted by their phase, so that those of one ldmatrix are adjacent. Where pixels are overlapping
+// runs of one row, as in a stem, the tile's "pixels" are that row's chunks.
 //
 // With TEAMS, a block is persistent and keeps all its weights. Each team of THREADS has tiles and a ring of pixels of its
 // own, so that one's epilogue overlaps the others' products.
@@ -28,9 +29,9 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
   using Sums = typename Multiplier::Sums;
   static constexpr int THREADS = Tile::THREADS, SLABS = Tile::SLABS, WARP_N = Tile::WARP_N, WARPS_M = Tile::WARPS_M, WARPS_K = Tile::WARPS_K;
   static constexpr int CHUNKS = Tile::CHUNKS, STEPS = Tile::STEPS, STAGES = Tile::STAGES, LANES = Epilogue::LANES, BANDS = WARP_N / (4 * LANES);
-  static constexpr int ROW_CHUNKS = CHUNKS % 8 == 0 ? 8 : CHUNKS % 4 == 0 ? 4 : 2, ROW_BYTES = 16 * ROW_CHUNKS;
-  static constexpr int WEIGHT_ROWS = Tile::KERNEL_Y * Tile::KERNEL_X * Tile::N, WEIGHT_BYTES = WEIGHT_ROWS * CHUNKS * 16;
-  static constexpr int PIXELS = Tile::HEIGHT * Tile::WIDTH, PLANES = Tile::RUN_BYTES ? 1 : CHUNKS;
+  static constexpr int ROW_CHUNKS = Tile::ROW_CHUNKS, ROW_BYTES = 16 * ROW_CHUNKS, PIXEL_ROW_BYTES = Tile::RUN_BYTES ? 16 : ROW_BYTES;
+  static constexpr int WEIGHT_ROWS = Tile::KERNEL_Y * Tile::KERNEL_X * Tile::N;
+  static constexpr int PIXELS = Tile::HEIGHT * Tile::WIDTH, PIXEL_CHUNKS = Tile::RUN_BYTES ? 1 : CHUNKS;
   static constexpr int OWN_ROWS = (2 * SLABS + WARPS_K - 1) / WARPS_K;  // that a thread finishes
   static constexpr bool HAS_SPARE_ROWS = PIXELS + 16 <= 16 * SLABS * WARPS_M * Tile::PASSES;
   static constexpr bool KEEPS = Window::IS_THERE || Totals::IS_THERE, HAS_OWN_TOTALS = Totals::IS_THERE && !Window::IS_THERE;
@@ -41,9 +42,14 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 
   static DEVICE uint32 thread() { return PERSISTS ? threadIdx.x % THREADS : threadIdx.x; }
 
-  // In chunks, within a plane.
+  // A pixel's row in each panel.
   static DEVICE constexpr uint32 place(uint32 y, uint32 x) { return y * Tile::PITCH + x % Tile::PHASES * Tile::PHASE_PITCH + x / Tile::PHASES; }
-  static DEVICE uint32 panel_of(uint32 chunk) { return chunk / ROW_CHUNKS * WEIGHT_ROWS * ROW_BYTES; }
+  static DEVICE uint32 panel_of(uint32 chunk, int rows) { return chunk / ROW_CHUNKS * rows * ROW_BYTES; }
+
+  // The swizzle repeats after eight rows, so whole eights of a constant `rows_on` only add a constant to the address.
+  template <int BYTES> static DEVICE SharedAddress chunk_at(SharedAddress panel, uint32 row, uint32 rows_on, uint32 chunk) {
+    return SwizzledRows<BYTES>{panel}(row + rows_on % 8, chunk) + rows_on / 8 * 8 * BYTES;
+  }
 
   // A chunk that a thread moves. Its row is the thread's own first one plus a constant, so addresses differ by constants.
   struct Item {
@@ -84,10 +90,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
 
   DEVICE void fill_weights(const TileOrigin& at, int step, SharedAddress stage) {
     using Copy = Instructions::Copy;
-    auto to = [&](Item item) {
-      if (THREADS / CHUNKS % 8) item = {item.row(), 0, item.chunk};  // the swizzle repeats after eight rows
-      return SwizzledRows<ROW_BYTES>{stage + panel_of(item.chunk)}(item.first_row, item.chunk % ROW_CHUNKS) + item.rows_on * ROW_BYTES;
-    };
+    auto to = [&](Item item) { return chunk_at<ROW_BYTES>(stage + panel_of(item.chunk, WEIGHT_ROWS), item.first_row, item.rows_on, item.chunk % ROW_CHUNKS); };
     auto from = [&](Item item) {  // rows go on by a power of two, so the two parts never carry
       return operands.chunk_of_b(at, step, item.first_row / Tile::N + item.rows_on / Tile::N, item.first_row % Tile::N + item.rows_on % Tile::N, item.chunk);
     };
@@ -100,30 +103,30 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     auto y = [](Item item) { return Tile::INPUT_HEIGHT > 1 ? item.row() / WIDTH : 0; };
     auto x = [&](Item item) { return item.row() - y(item) * WIDTH; };
     auto to = [&](Item item) {
-      const SharedAddress plane = stage + item.chunk * (Tile::PLANE * 16);
-      if (Tile::PHASES > 1) return plane + place(y(item), x(item)) * 16;
-      return plane + (item.first_row + y(item) * (Tile::PITCH - WIDTH)) * 16 + item.rows_on * 16;
+      const SharedAddress panel = stage + panel_of(item.chunk, Tile::PANEL_ROWS);
+      if (Tile::PHASES == 1 && Tile::PITCH == WIDTH) return chunk_at<PIXEL_ROW_BYTES>(panel, item.first_row, item.rows_on, item.chunk % ROW_CHUNKS);
+      return chunk_at<PIXEL_ROW_BYTES>(panel, place(y(item), x(item)), 0, item.chunk % ROW_CHUNKS);
     };
     if constexpr (Operands::COMPUTES_A) {
       constexpr int UNIT = 16 / sizeof(A);
       using Vector = Packed<A, UNIT>;
       // Adjacent threads take adjacent pixels if those are what is adjacent in memory. Otherwise each keeps to its channels.
       constexpr bool BY_PIXELS = !Tile::KEEPS_CHANNELS;
-      constexpr int ALL_ROWS = BY_PIXELS ? ROWS * PLANES : ROWS;
-      const auto channels = operands.fetch_channels(at, step, thread() % PLANES);
-      auto placed = [](Item item) { return BY_PIXELS && PLANES > 1 ? Item{item.row() % ROWS, 0, item.row() / ROWS} : item; };
+      constexpr int ALL_ROWS = BY_PIXELS ? ROWS * PIXEL_CHUNKS : ROWS;
+      const auto channels = operands.fetch_channels(at, step, thread() % PIXEL_CHUNKS);
+      auto placed = [](Item item) { return BY_PIXELS && PIXEL_CHUNKS > 1 ? Item{item.row() % ROWS, 0, item.row() / ROWS} : item; };
       auto locate = [&](Item item) { return placed({op_min<uint32>(item.row(), ALL_ROWS - 1), 0, item.chunk}); };
       auto compute = [&](Vector& vector, Item, Item own) {
         decltype(decode(A())) values[UNIT];
         operands.compute_a(at, step, y(own), x(own), own.chunk, channels, values), vector.fill(values);
       };
       auto put = [&](Vector& vector, Item item) { in_shared<UNIT, A>(to(placed(item))) = vector; };
-      in_batches<ALL_ROWS, BY_PIXELS ? 1 : PLANES, Vector, true>(waits, locate, compute, put);
+      in_batches<ALL_ROWS, BY_PIXELS ? 1 : PIXEL_CHUNKS, Vector, true>(waits, locate, compute, put);
     } else {
       using Copy = Instructions::Copy;
       auto from = [&](Item item) { return operands.chunk_of_a(at, step, y(item), x(item), item.chunk); };
       auto start = [&](Copy& copy, Item item, Chunk source) { copy.start(to(item), source); };
-      in_batches<ROWS, PLANES, Copy>(waits, from, start, [&](Copy& copy, Item item) { copy.finish(to(item)); });
+      in_batches<ROWS, PIXEL_CHUNKS, Copy>(waits, from, start, [&](Copy& copy, Item item) { copy.finish(to(item)); });
     }
   }
 
@@ -143,12 +146,14 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     constexpr int JOINT_TAPS = Tile::SHARES_ROWS ? Tile::KERNEL_Y : 1, APART = Tile::SHARES_ROWS ? Tile::STRIDE_Y : 1;
     constexpr int FRAGMENTS = (SLABS - 1) * APART + (JOINT_TAPS - 1) * Tile::DILATION_Y + 1, TURNS = CHUNKS / 2 / WARPS_K;
     constexpr int UNROLLED = Tile::UNROLLED_TURNS;
-    SharedAddress rows[SLABS];
+    constexpr bool IS_EVEN = Tile::SLAB_ROWS > 0;  // slabs are then a constant apart, and the last ones may read past the tile
+    uint32 rows[SLABS];
 #pragma unroll
     for (int i = 0; i < SLABS; ++i) {
-      const uint32 pixel = op_min<int>(16 * (first_slab + i) + row_of_a(), Tile::SHARES_ROWS ? 1 << 20 : PIXELS - 1);
-      const uint32 half = chunk_in_a() * (Tile::RUN_BYTES ? place(0, 1) : Tile::PLANE);
-      rows[i] = pixels + (pixel / Tile::WIDTH * Tile::STRIDE_Y * Tile::PITCH + pixel % Tile::WIDTH * (Tile::STRIDE_X / Tile::PHASES) + half) * 16;
+      const uint32 pixel = IS_EVEN ? row_of_a() : op_min<int>(16 * (first_slab + i) + row_of_a(), PIXELS - 1);
+      rows[i] = IS_EVEN ? first_slab * Tile::SLAB_ROWS + pixel * (Tile::STRIDE_X / Tile::PHASES)
+                        : pixel / Tile::WIDTH * Tile::STRIDE_Y * Tile::PITCH + pixel % Tile::WIDTH * (Tile::STRIDE_X / Tile::PHASES);
+      if (Tile::RUN_BYTES) rows[i] += chunk_in_a() * place(0, 1);
     }
     Multiplier::start(sums);
 #pragma unroll UNROLLED
@@ -161,14 +166,15 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
           uint32 a[FRAGMENTS][4];
 #pragma unroll
           for (int i = 0; i < FRAGMENTS; ++i) {
-            const uint32 shift = chunk * Tile::PLANE + place(Tile::SHARES_ROWS ? i : first_y * Tile::DILATION_Y, tap_x * Tile::DILATION_X);
-            load_operand<A>(a[i], rows[Tile::SHARES_ROWS ? 0 : i] + shift * 16);
+            const uint32 shift = Tile::SHARES_ROWS ? place(i, tap_x * Tile::DILATION_X) : i * Tile::SLAB_ROWS + place(first_y * Tile::DILATION_Y, tap_x * Tile::DILATION_X);
+            const SharedAddress first = chunk_at<PIXEL_ROW_BYTES>(pixels, rows[IS_EVEN ? 0 : i], shift % 8, Tile::RUN_BYTES ? 0 : chunk_in_a());
+            load_operand<A>(a[i], (first ^ chunk % ROW_CHUNKS * 16) + shift / 8 * 8 * PIXEL_ROW_BYTES + panel_of(chunk, Tile::PANEL_ROWS));
             if (tap_x + 1 == Tile::KERNEL_X) end_run(a[i]);
           }
           Multiplier::begin();
 #pragma unroll
           for (int t = 0; t < JOINT_TAPS; ++t) {
-            const SharedAddress weights = all_weights + panel_of(chunk) + (((first_y + t) * Tile::KERNEL_X + tap_x) * Tile::N + warp_n) * ROW_BYTES;
+            const SharedAddress weights = all_weights + panel_of(chunk, WEIGHT_ROWS) + (((first_y + t) * Tile::KERNEL_X + tap_x) * Tile::N + warp_n) * ROW_BYTES;
             Multiplier::template multiply<APART, ROW_BYTES>(sums, a + t * Tile::DILATION_Y, weights, chunk % ROW_CHUNKS);
           }
           Multiplier::end();
@@ -231,7 +237,7 @@ template <template <class...> class Multiplying, class Tile, class Operands, cla
     Index tile = PERSISTS ? first_of_block + Index(team) * Tile::KINDS : Index(blockIdx.x);
     TileOrigin at = operands.origin(tile < operands.tiles() || !PERSISTS ? tile : kind);
     const SharedAddress ring = (dynamic_shared_memory<Tile::SHARED_BYTES>() + Multiplier::ALIGNMENT - 1) & -Multiplier::ALIGNMENT;
-    auto weights_in = [&](uint32 stage) { return ring + stage * WEIGHT_BYTES; };
+    auto weights_in = [&](uint32 stage) { return ring + stage * Tile::WEIGHT_BYTES; };
     auto pixels_in = [&](uint32 stage) { return ring + Tile::PIXELS_START + (team * STAGES + stage) * Tile::PIXEL_BYTES; };
     WindowStage<Tile, Window> next = {window, ring + Tile::KEPT_START, ring + Tile::WINDOW_WEIGHTS_START};
     TileTotals<Tile, Totals> tile_totals = {totals, ring + Tile::TOTALS_START};

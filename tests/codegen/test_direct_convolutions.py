@@ -9,6 +9,7 @@ import pytest
 
 import onnxgpu
 from onnxgpu.codegen.direct.tiles import Tile, Warps
+from onnxgpu.plan.options import target_named
 from onnxgpu.planner.planner import size_name
 from onnxgpu.validation.reference import evaluate
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly
@@ -293,6 +294,19 @@ def test_weights_that_a_run_computes_stay_with_the_gemm():
 )
 def test_the_estimate_chooses(build, is_direct):
     assert bool(direct_launches(*build().conv(32).model(), tier=None)) == is_direct
+
+
+def test_the_sums_of_a_split_k_are_not_added_up_again_for_each_tile_of_columns():
+    model, feeds = features(1, 256, 14, 14).conv(256, 3).conv(1024).then("Softmax", axis=1).model()
+    launches = plan_for(model, feeds, "sm_90a", tier_limit="mma").launches
+    assert "split-K" in launches[1].detail and [x.kernel.family for x in launches[2:4]] == ["map", "mma"]
+
+
+def test_a_short_grid_claims_enough_shared_memory_not_to_crowd_a_multiprocessor():
+    """That happens only where blocks start while the kernel before them still runs."""
+    for arch, fitting in ("sm_90a", {2}), ("sm_80", range(3, 33)):
+        (launch,) = (x for x in plan_for(*stem(112).conv(32).model(), arch).launches if "windows" in x.detail)
+        assert (target_named(arch).shared_memory + 1024) // (launch.kernel.shared_bytes + 1024) in fitting
 
 
 @pytest.mark.slow

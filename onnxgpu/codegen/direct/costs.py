@@ -16,24 +16,30 @@ from onnxgpu.plan.options import Target
 MOST_UNROLLED_MMAS = 640
 _MOST_MMAS_OF_A_TURN = 1024
 _MOST_EARLY_REGISTERS = 32
+MARGIN = 1200  # by which short launches that fill the GPU have been slower than their estimates
 _REFINED = 5  # of the arrangements, for which every ring is tried
 _CACHED_BYTES = 24 << 20
+_RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 @dataclass(frozen=True)
 class Costs:
     """The model's constants."""
 
-    start: float = 350  # of a block, until its first loads are under way
+    start: float = 700  # of a block, until its first loads are under way
     latency: float = 650  # of the L2 cache
-    barrier: float = 60
+    barrier: float = 120
     most_mma_rate: float = 2500  # FLOPs a cycle
-    lone_load_rate: float = 48  # bytes a cycle from the L2 cache: of one multiprocessor, and of each if all load
+    lone_load_rate: float = 56  # bytes a cycle from the L2 cache: of one multiprocessor, and of each if all load
     load_rate: float = 26
     copy_instructions: float = 10
-    block_instructions: float = 120  # of each warp
-    lone_issue: float = 2.5  # between the instructions of a warp that has its scheduler to itself
-    issue: float = 1.25
+    block_instructions: float = 190  # of each warp
+    lone_issue: float = 3.0  # between the instructions of a warp that has its scheduler to itself
+    issue: float = 1.15
+    crowding: float = 0.3  # how often two blocks share a multiprocessor although each could have its own
+    no_room: float = 400  # when the next kernel cannot start until blocks of this one end
+    batch_gap: float = 36  # in the tensor cores' work, for each batch of a warpgroup's products
+    batch_latency: float = 230
 
 
 COSTS = Costs()
@@ -70,12 +76,12 @@ def batch_of_chunks(geometry: Geometry) -> int:
 def registers(geometry: Geometry) -> int:
     """Returns an estimate of a thread's registers."""
     work, tile, warps, finishing = geometry.work, geometry.tile, geometry.tile.warps, geometry.work.finishing
-    copies = (geometry.pixel_chunks + geometry.weight_bytes // 16) // (32 * warps.count)
+    copies = (geometry.pixel_chunks + geometry.weight_chunks) // (32 * warps.count)
     staged = 32 * (not work.instructions.copies_by_itself)
     if computing := work.computing:
         staged = max(32, computing.words + 2 * computing.shared_words)
     filling = (geometry.steps * warps.teams > 1) * (min(copies, 16) + staged)
-    operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8
+    operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8 + min(12, work.taps)
     early = (finishing.column_bytes + early_rows(geometry) * finishing.read_bytes) * warps.columns // 16
     count = warps.slabs * warps.columns // 2 + operands + filling + early
     if window := work.window:
@@ -90,6 +96,19 @@ def resident_blocks(geometry: Geometry) -> int:
     teams, warps = geometry.tile.warps.teams, geometry.tile.warps.count
     most = 1 if teams > 1 else 32 // warps
     return min(by_memory, 2048 // (teams * warps * (count + -count % 8)), most) if count <= 248 else 0
+
+
+def claimed_bytes(geometry: Geometry) -> int:
+    """Returns the shared memory to launch with, which may be more than the kernel uses.
+
+    A dependent launch's blocks go wherever there is room first, and would crowd onto a few multiprocessors. So they
+    claim enough that no more fit than an even share; or two, which leaves room for the next kernel.
+    """
+    work, target = geometry.work, geometry.work.target
+    share = max(2, ceil_div(work.growth * geometry.all_tiles, target.multiprocessors))
+    if not target.has_dependent_launch or share > max(2, resident_blocks(geometry)):
+        return geometry.shared_bytes
+    return max(geometry.shared_bytes, ((target.shared_memory + _RESERVED_BYTES) // share - _RESERVED_BYTES) & -128)
 
 
 def _window_instructions(work: Workload, tile: Tile, outputs: tuple[int, int]) -> tuple[float, float]:
@@ -123,12 +142,18 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
     if warps.are_grouped:
         rate = rates.typical(target, "fp16") * min(0.92, 0.3 + warps.columns / 64)
         weight_loads, multiplying = weight_loads * warps.slabs // 4, (pixel_loads + 3 * mmas * 8 / warps.columns) / 4
-    filled = geometry.weight_bytes * (warps.teams == 1) + 16 * geometry.pixel_chunks
+    filled = 16 * (geometry.weight_chunks * (warps.teams == 1) + geometry.pixel_chunks)
     tensor, shared = mmas * 4096 / rate, (512 * (pixel_loads + weight_loads) + 1.5 * filled) / shared_rate
-    computing = work.computing.instructions if work.computing else 0
-    filling = filled / 16 * costs.copy_instructions + geometry.pixel_chunks * computing
+    batches = warps.are_grouped * pixel_loads / (warps.count * geometry.fragments)  # of one warpgroup's products
+    tensor += batches * costs.batch_gap * warps.count / 4
+    filling, fetched, trips = filled / 16 * costs.copy_instructions, filled, 1
+    if computing := work.computing:
+        filling += geometry.pixel_chunks * computing.instructions
+        fetched += geometry.pixel_chunks * max(0, computing.new_bytes - 16)
+        trips = ceil_div(geometry.pixel_chunks, 32 * warps.count * batch_of_chunks(geometry))
+        shared += geometry.pixel_chunks * 4 * computing.words / shared_rate
     filling /= 32 * warps.count
-    loading = (filled + 16 * geometry.pixel_chunks * (geometry.planes == 2 < work.chunks)) / load_rate
+    loading = fetched * (1.7 if tile.chunks == 2 < work.chunks else 1) / load_rate  # short rows take more requests
 
     # The epilogue, and what follows it.
     live_slabs = ceil_div(tile.height * tile.width, SLAB)
@@ -149,12 +174,12 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
 
     issue = (warps.count * (costs.block_instructions + steps * (multiplying + filling)) + ending) * costs.issue / 4
     throughput = _overlapped(steps * tensor, steps * shared + ending_shared, issue, steps * loading + moving)
-    arithmetic = _overlapped(tensor, shared, multiplying * spacing) + costs.barrier
-    fill = costs.latency + _overlapped(loading, filling * spacing)
+    arithmetic = _overlapped(tensor, shared, multiplying * spacing, batches * costs.batch_latency) + costs.barrier
+    fill = trips * costs.latency + _overlapped(loading, filling * spacing)
     if tile.stages == 1:
         later_step = arithmetic + fill
     else:
-        wait = costs.latency if computing else 0
+        wait = trips * costs.latency if computing else 0
         later_step = _overlapped(arithmetic + filling * spacing + wait, loading, costs.latency / (tile.stages - 1))
     barriers = (window is not None) + geometry.reuses_ring + (warps.along_k > 1) + 3 * work.has_totals
     end = _overlapped(longest_ending * spacing, moving) + barriers * costs.barrier
@@ -165,10 +190,18 @@ def cycles(work: Workload, tile: Tile, costs: Costs = COSTS) -> float:
         total += costs.start + fill + steps * geometry.weight_bytes / load_rate
     elif resident > 1:
         total = _overlapped(total, costs.start + costs.latency + blocks * throughput)
-    if target.has_dependent_launch and fitting > resident:  # the first weights arrive while the kernel before runs
-        total -= costs.start + 0.8 * (fill - costs.latency) * geometry.weight_bytes / filled
+    if target.has_dependent_launch and fitting > blocks == 1:  # its weights arrive while the kernel before it runs
+        total += costs.crowding * throughput - costs.start / 2
+        total -= (fill - trips * costs.latency) * 14 * geometry.weight_chunks / fetched
+    elif target.has_dependent_launch:
+        total += costs.no_room
     streaming = streaming_cycles(target, work.input_bytes + nbytes * work.images * work.columns)
     return rates.launch_cycles(target) - 900 + _overlapped(total, streaming)
+
+
+def margin(work: Workload, tile: Tile) -> float:
+    """Returns what the kernel must be expected to save before it takes the place of others."""
+    return MARGIN * min(1, 0.2 + 2 * Geometry(work, tile).all_tiles / work.target.multiprocessors)
 
 
 def _arrangements(work: Workload) -> Iterator[Warps]:

@@ -27,6 +27,7 @@ from onnxgpu.plan import rates
 from onnxgpu.plan.data import Buffer, Launch
 
 _TUNED_TILES = 6
+_MOST_BOUNDED_ROWS = 8192  # that `typical` gives for a range with an end
 _UNROUNDED = (FLOAT16, BFLOAT16, INT8, UINT8)  # that warpgroups take as they are; TF32 and float8 need more steps
 
 
@@ -126,6 +127,7 @@ class DirectConv:
             finishing=_finishing(self._epilogue(2)),
             window=window,
             has_totals=chain.totals is not None,
+            growth=1 if problem.rows.is_const else 2 if pixels <= _MOST_BOUNDED_ROWS else 64,
             instructions=self.instructions,
             has_warpgroups=self.grouped is not None,
             target=context.options.target,
@@ -142,7 +144,8 @@ class DirectConv:
         return sorted(timed, key=lambda pair: pair[0])
 
     def cycles(self) -> float:
-        return next((time for time, _ in self._timed_tiles()), math.inf)
+        """Returns a cautious estimate of the best tile's time."""
+        return next((time + costs.margin(self.work, tile) for time, tile in self._timed_tiles()), math.inf)
 
     def tiles(self) -> list[Tile]:
         return [tile for _, tile in self._timed_tiles()]
@@ -199,7 +202,10 @@ class DirectConv:
             PHASES=geometry.phases,
             PHASE_PITCH=geometry.phase_pitch,
             PITCH=geometry.pitch,
-            PLANE=geometry.plane,
+            SLAB_ROWS=geometry.slab_rows,
+            PANEL_ROWS=geometry.panel_rows,
+            ROW_CHUNKS=geometry.row_chunks,
+            WEIGHT_BYTES=geometry.weight_bytes,
             PIXEL_BYTES=geometry.pixel_bytes,
             PIXELS_START=geometry.pixels_start,
             KEPT_START=geometry.kept_start,
@@ -296,7 +302,7 @@ class DirectConv:
             threads,
             header=self.instructions.header,
             synchronises=True,
-            shared_bytes=geometry.shared_bytes,
+            shared_bytes=costs.claimed_bytes(geometry),
             detail=", ".join([shape, *filter(notes.get, notes), f"tile {tile}"]),
             flops=flops,
         )

@@ -137,7 +137,7 @@ class Operands:
 
     def keeps_channels(self, geometry: Geometry) -> bool:
         """Returns whether each thread computes the same channels of all its pixels."""
-        return not self.is_channels_first and not self.run_step and geometry.planes <= 32 * geometry.tile.warps.count
+        return not self.is_channels_first and not self.run_step and geometry.chunks <= 32 * geometry.tile.warps.count
 
     @staticmethod
     def _channel_reads(value: Expr, lanes: Lanes) -> list[Expr]:
@@ -154,20 +154,22 @@ class Operands:
         shared = [] if self.is_channels_first or self.run_step else self._channel_reads(value, lanes)
         own = [x for x in reads_in([value]) if x not in shared]
         loading = sum(6 + self.unit if lanes.access(x) else 6 * self.unit for x in own)
-        words = (sum(map(lanes.packed_bytes, reads)) // 4 for reads in (own, shared))
-        return Computing(loading + self.unit * operations_in([value]), *words)
+        own_words, shared_words = (sum(map(lanes.packed_bytes, reads)) // 4 for reads in (own, shared))
+        all_bytes = sum(self.context.guess(buffer.nbytes) for buffer in {x.attr.buffer for x in own})
+        new_bytes = min(4 * own_words, all_bytes * self.unit // self.context.guess(volume(self.pixels.attr.extents)))
+        return Computing(loading + self.unit * operations_in([value]), own_words, shared_words, new_bytes)
 
     def write_pixels(self, part: Block, geometry: Geometry, image: Expr, top: Expr, left: Expr) -> None:
         """`top` and `left` are the tile's first pixel of the result."""
         y = top * self.y.stride + variable("y", index(geometry.input_height))
         x = left * self.x.stride + variable("x", index(geometry.input_width))
-        outer_tap, chunk = self._step(geometry, geometry.planes)
+        outer_tap, chunk = self._step(geometry, geometry.chunks)
         position, sizes = self._source(image, y, x, outer_tap, chunk)
         if self.is_copied:
             is_inside = scalar.all_of(map(scalar.within, position, sizes))
             remaining = index(self.unit) if self.run_step else self.channels - chunk * self.unit
             read, signature = self._chunk_at(position, ZERO), _SIGNATURE.format("chunk_of_a", "y", "x", "")
-            along_k = chunk - variable("chunk", index(geometry.planes))
+            along_k = chunk - variable("chunk", index(geometry.chunks))
             write_chunk(
                 part, signature, read, remaining, is_inside, step=ZERO if self.run_step else along_k * self.unit
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from onnxgpu.codegen.backends.interface import WarpInstructions
@@ -44,6 +43,7 @@ class Computing:
     instructions: int
     words: int  # that it loads
     shared_words: int  # that a thread loads once for all its chunks
+    new_bytes: int  # of those words, that no neighbour has brought into the L1 cache
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,7 @@ class Workload:
     finishing: Finishing
     window: WindowWork | None
     has_totals: bool
+    growth: int  # by how much free sizes may exceed these
     instructions: WarpInstructions
     has_warpgroups: bool
     target: Target
@@ -158,7 +159,7 @@ class Tile:
 
 
 class Geometry:
-    """What follows from a tile for a workload. Pitches and planes of the input count chunks."""
+    """What follows from a tile for a workload. The input's pitches count rows of a panel, one to a pixel."""
 
     def __init__(self, work: Workload, tile: Tile) -> None:
         self.work, self.tile, warps, window = work, tile, tile.warps, work.window
@@ -172,18 +173,19 @@ class Geometry:
         self.fragments = work.y.reach(warps.slabs) if self.shares_rows else warps.slabs
 
         self.input_height, self.input_width = work.y.reach(tile.height), work.x.reach(tile.width) + (work.run_bytes > 0)
-        self.planes = 1 if work.run_bytes else tile.chunks
+        self.chunks = 1 if work.run_bytes else tile.chunks  # of a pixel
         self.phases = work.x.stride & -work.x.stride
         self.phase_pitch = ceil_div(self.input_width, self.phases)
         self.pitch = self._pitch()
-        # The chunks of eight adjacent threads' copies then fall in different banks.
-        apart, pixels = 8 // math.gcd(self.planes, 8) if self.planes & self.planes - 1 == 0 else 1, self.pitch
-        pixels *= self.input_height
-        self.plane = pixels + (apart - pixels) % 8
-        self.weight_bytes = work.taps * tile.columns * tile.chunks * 16
-        self.pixel_chunks = self.input_height * self.input_width * self.planes
+        self.slab_rows = self._slab_rows()
+        spare_rows = (warps.pixels - tile.height * tile.width) * self.slab_rows // SLAB
+        self.panel_rows = _round_up(self.pitch * self.input_height + spare_rows, 8)
+        self.row_chunks = 8 if tile.chunks % 8 in (0, 6) else 4 if tile.chunks > 2 else 2
+        self.weight_chunks = work.taps * tile.columns * tile.chunks
+        self.weight_bytes = work.taps * tile.columns * _round_up(tile.chunks, self.row_chunks) * 16
+        self.pixel_chunks = self.input_height * self.input_width * self.chunks
+        self.pixel_bytes = self.panel_rows * (1 if work.run_bytes else _round_up(tile.chunks, self.row_chunks)) * 16
         self.alignment = 1024 if warps.are_grouped else 128
-        self.pixel_bytes = _round_up(self.planes * self.plane * 16, 128)
         self.pixels_start = self.weight_bytes * (self.steps if warps.teams > 1 else tile.stages)
 
         self.outputs = work.outputs(0, tile.height), work.outputs(1, tile.width)
@@ -216,6 +218,13 @@ class Geometry:
             return 0, length
         pad = window.pads[axis] or 0
         return pad, max(pad + length, (window.y, window.x)[axis].reach(self.outputs[axis]))
+
+    def _slab_rows(self) -> int:
+        """Returns how far apart the slabs' pixels are, if that is the same for all. Otherwise it is 0."""
+        tile, along_x, along_y = self.tile, self.work.x.stride // self.phases, self.work.y.stride * self.pitch
+        if tile.height == 1 or along_y == tile.width * along_x:
+            return SLAB * along_x
+        return along_y if tile.width == SLAB else 0
 
     def _pitch(self) -> int:
         """Returns a pitch at which eight pixels that run on into the next row lie in different banks, if one does."""

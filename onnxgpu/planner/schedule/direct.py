@@ -32,7 +32,7 @@ from onnxgpu.planner.schedule.layout import new_storage
 from onnxgpu.planner.segment_ir import SegmentIR
 
 MOST_SHARE = 0.95  # of the separate launches' time, as both are only estimates
-MOST_TUNED_SHARE = 1.5
+MOST_TUNED_SHARE = 2
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class _Chooser:
         is_free = self._is_private(tensor, [group]) and self.reused.isdisjoint(source.inputs)
         if is_alone and is_in_place and is_free and (value := _as_map(source, tensor)) is not None:
             chain = dataclasses.replace(option.chain, computed_input=value)
-            yield _Option(chain, (source,), self._alone(source, 3 if source.columns else operations_in([value]) + 2))
+            yield _Option(chain, (source,), self._alone(source, 2 if source.columns else operations_in([value]) + 2))
 
     def _reductions_of(self, producer: Group, convolution: Group) -> Iterator[tuple[Tensor, Group]]:
         """Yields the reductions that read one tensor of the producer, and could run at the convolution's turn."""
@@ -140,7 +140,7 @@ class _Chooser:
                 chain = dataclasses.replace(
                     option.chain, stores=stores, window=window, window_stores=self._stores(reader)
                 )
-                yield _Option(chain, (*option.groups, reader), option.cycles + self._alone(reader, 3))
+                yield _Option(chain, (*option.groups, reader), option.cycles + self._alone(reader, 2))
 
     def _with_totals(self, option: _Option, group: Group) -> Iterator[_Option]:
         producer = option.groups[-1] if option.chain.window else group

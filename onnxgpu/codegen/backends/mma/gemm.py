@@ -22,6 +22,7 @@ from onnxgpu.ir.traverse import substitute
 from onnxgpu.plan import rates
 from onnxgpu.plan.data import Launch
 
+_UNMODELLED_CYCLES = 1500  # by which short launches have been slower than their tiles' estimates
 _FEWEST_STEPS_OF_A_SPLIT = 3
 _MOST_EARLY_REGISTERS = 32  # for what the epilogue loads, if it does so before the main loop
 _SIGNATURE = "chunk_of_{}(Index batch, Index {}, Index step, int chunk)"
@@ -68,7 +69,7 @@ class MmaGemm(WarpGenerator[Tile]):
 
     def cycles(self, tile: Tile) -> float:
         work = self._workload(self.context, self.problem)
-        return rates.launch_cycles(work.target) - START + work.cycles(tile)
+        return rates.launch_cycles(work.target) - START + work.cycles(tile) + _UNMODELLED_CYCLES
 
     @property
     def stored_columns(self) -> Expr:
