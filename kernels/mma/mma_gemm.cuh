@@ -62,9 +62,17 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
     DEVICE Index live_row(int own_row) { return op_min<Index>(row(own_row), epilogue.rows() - 1); }
     DEVICE auto fetch_elements(int band, int own_row) { return epilogue.fetch_elements(batch, live_row(own_row), has(band) ? vector(band) : 0); }
 
+    DEVICE void fetch_rows(EpilogueRow<Epilogue> (&rows)[OWN_ROWS]) {
+#pragma unroll
+      for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, batch, live_row(r));
+    }
+
     DEVICE void sum_rows(EpilogueRow<Epilogue> (&rows)[OWN_ROWS]) {
 #pragma unroll
-      for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, batch, live_row(r)), rows[r].sum(epilogue, batch, live_row(r));
+      for (int r = 0; r < OWN_ROWS; ++r) {
+        if (!Tile::FETCHES_ROWS_EARLY) rows[r].fetch(epilogue, batch, live_row(r));
+        rows[r].sum(epilogue, batch, live_row(r));
+      }
     }
   };
 
@@ -138,7 +146,7 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
       for (int r = 0; r < OWN_ROWS; ++r) elements[band][r] = place.fetch_elements(band, r);
     }
     EpilogueRow<Epilogue> rows[OWN_ROWS];
-    if (Tile::SUMS_EARLY && warp_k == 0) place.sum_rows(rows);
+    if (Tile::FETCHES_ROWS_EARLY && warp_k == 0) place.fetch_rows(rows);
 
     finish_copies(ring);
     Instructions::wait_for_copies<STAGES - 2>();
@@ -178,7 +186,7 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
       return;
     }
 
-    if (!Tile::SUMS_EARLY) place.sum_rows(rows);
+    place.sum_rows(rows);
     constexpr int IN_FLIGHT = OWN_ROWS % 4 == 0 ? 4 : OWN_ROWS;  // rows whose reads start together
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {

@@ -62,6 +62,7 @@ def test_a_gate_after_a_split_of_k(device, hopper, use_tile):
     assert check(*gated(70, width=256), device, TOLERANCE, precision="tf32").launches == 1
 
 
+@pytest.mark.slow
 def test_a_gate_after_splits_that_have_blocks_of_their_own(device, tensor_cores):
     with eager_splits():
         assert check(*gated(20, width=256, hidden=32), device, TOLERANCE, precision="tf32", tier="mma").launches == 2
@@ -75,6 +76,7 @@ def test_a_gate_with_other_tiles(device, use_tile, tile):
     check(*gated(300, width=512, hidden=320), device, TOLERANCE, precision="tf32", tier=tier)
 
 
+@pytest.mark.slow
 def test_a_width_that_no_vector_divides_keeps_two_products(device, tensor_cores):
     assert check(*gated(20, hidden=33), device, TOLERANCE, precision="tf32").launches == 2
 
@@ -117,6 +119,7 @@ def test_a_norm_of_each_head_takes_the_rotary_embedding(device, tensor_cores, he
     assert check(*turned(19, head_norm=head_norm), device, TOLERANCE, precision="tf32").launches == 5
 
 
+@pytest.mark.slow
 def test_a_class_token_is_not_turned(device, tensor_cores):
     layers = Layers(18, batch=2)
 
@@ -137,13 +140,14 @@ def test_a_view_of_turned_columns_that_becomes_a_reduction(device, tensor_cores)
     check(*layers.model(output), device, TOLERANCE, precision="tf32")
 
 
+@pytest.mark.slow
 def test_keys_that_are_read_unturned_too_keep_their_values(device, tensor_cores):
     layers, unturned = Layers(19), []
     output = layers.attention("x", lambda heads: unturned.append(heads) or layers.rotary(heads, "rotate half", 32))
     check(*layers.model(output, unturned[1]), device, TOLERANCE, precision="tf32")
 
 
-@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("bits", [None, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("build", "spelling"),
     [(gated, "two products"), (gated, "split"), (turned, "rotate half"), (turned, "two halves"), (turned, "operator")],

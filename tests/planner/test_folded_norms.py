@@ -124,7 +124,8 @@ def test_a_whole_layer_with_a_free_number_of_tokens(device, tensor_cores):
             assert session.statistics.launches == 6
 
 
-@pytest.mark.parametrize("is_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_first", [False, True])
 def test_rows_may_change_their_order_before_a_norm_and_after(device, tensor_cores, is_first):
     layers = Layers(7, batch=3)
 
@@ -139,13 +140,15 @@ def test_rows_may_change_their_order_before_a_norm_and_after(device, tensor_core
     assert families(model, feeds, dynamic=[size_name("x", 0), size_name("x", 1)]) == ["wgmma"] * 3
 
 
-@pytest.mark.parametrize("spelling", ["two products", pytest.param("split", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["two products", "split"])
 def test_a_norm_after_a_gate(device, tensor_cores, spelling):
     layers = Layers(19)
     output = layers.linear(layers.norm(layers.gate("x", spelling, 80), width=80), 80, 64)
     assert check(*layers.model(output), device, TOLERANCE, precision="tf32").launches == 2
 
 
+@pytest.mark.slow
 def test_rows_that_many_tiles_would_add_up_get_a_launch_for_their_sums(device, tensor_cores, monkeypatch):
     monkeypatch.setattr(quad_sums, "MOST_REPEATED_BYTES", 0)
     assert check(*perceptrons(19, count=1), device, TOLERANCE, precision="tf32").launches == 4

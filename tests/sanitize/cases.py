@@ -137,7 +137,7 @@ def _epilogues(tier):
     cases = [Case(f"{tier} (pairs)", *build, options) for build in (gated(70, hidden=44), turned(37, "stacked"))]
     return [
         *cases,
-        Case(f"{tier} (band sums), {tier} (row sums)", *perceptrons(517, is_first=False, width=96), options),
+        Case(f"{tier} (band sums), {tier} (row sums)", *perceptrons(517, is_first=False, count=1, width=96), options),
     ]
 
 

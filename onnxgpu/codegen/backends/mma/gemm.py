@@ -115,8 +115,8 @@ class MmaGemm(WarpGenerator[Tile]):
         )
         early_registers = epilogue.registers(tile.warp_rows // 8) * tile.warp_columns // (4 * problem.lanes)
         room = min(224, 2048 // (resident * tile.warps)) - work.registers(tile) - 16
-        row_registers = len(epilogue.quads.row_values) * tile.warp_rows // 8
-        has_room = early_registers + row_registers <= room
+        row_registers = epilogue.quads.row_registers * tile.warp_rows // 8
+        has_room = early_registers + row_registers * (row_registers <= room) <= room
         self._write_operands(writer, steps)
         define_tile(
             writer,
@@ -132,7 +132,7 @@ class MmaGemm(WarpGenerator[Tile]):
             REFILLS=bool(steps.high >= stages),
             PREFETCHES=work.has_one_wave(tile) and work.steps >= stages,
             FETCHES_EARLY=problem.lanes > 1 and early_registers <= _MOST_EARLY_REGISTERS and has_room,
-            SUMS_EARLY=row_registers <= room,
+            FETCHES_ROWS_EARLY=row_registers <= room,
             M_RUNS_FIRST=work.columns > work.rows,
         )
         epilogue.write(writer)
