@@ -188,19 +188,23 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
   static DEVICE int vector_of(int thread, int band) { return 4 * band + thread % 4; }
 
   // What the epilogue reads is fetched AHEAD bands before its use, and the first EARLY bands before the main loop.
+  // With HOLDS_ELEMENTS that goes for the columns' values, and all the others are fetched before the main loop.
   DEVICE void compute_tile(const Pipeline& pipe, const Origin& tile, int warpgroup, int round) {
-    constexpr int AHEAD = Tile::AHEAD, EARLY = Tile::EARLY;
+    constexpr int AHEAD = Tile::AHEAD, EARLY = Tile::EARLY, HELD = Tile::HOLDS_ELEMENTS ? BANDS : AHEAD;
     ColumnValues columns[AHEAD];
-    ElementValues elements[AHEAD][OWN_ROWS];
+    ElementValues elements[HELD][OWN_ROWS];
     auto row = [&](int own_row) { return tile.m + row_of(threadIdx.x, own_row); };
     auto vector = [&](int band) { return tile.n / LANES + vector_of(threadIdx.x, band); };
     auto has_row = [&](int own_row) { return Tile::DIVIDES_M || row(own_row) < epilogue.rows(); };
     auto has_band = [&](int band) { return Tile::DIVIDES_N || vector(band) * LANES < epilogue.columns(); };
-    auto fetch = [&](int band) {
-      const Index n = has_band(band) ? vector(band) : 0;
-      columns[band % AHEAD] = epilogue.fetch_columns(tile.batch, n);
+    auto fetch_elements = [&](int band) {
 #pragma unroll
-      for (int r = 0; r < OWN_ROWS; ++r) elements[band % AHEAD][r] = epilogue.fetch_elements(tile.batch, has_row(r) ? row(r) : 0, n);
+      for (int r = 0; r < OWN_ROWS; ++r)
+        elements[band % HELD][r] = epilogue.fetch_elements(tile.batch, has_row(r) ? row(r) : 0, has_band(band) ? vector(band) : 0);
+    };
+    auto fetch = [&](int band) {
+      columns[band % AHEAD] = epilogue.fetch_columns(tile.batch, has_band(band) ? vector(band) : 0);
+      if (!Tile::HOLDS_ELEMENTS) fetch_elements(band);
     };
     EpilogueRow<Epilogue> rows[OWN_ROWS];
     auto sum_rows = [&] {
@@ -211,6 +215,8 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
     for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, tile.batch, has_row(r) ? row(r) : 0);
 #pragma unroll
     for (int band = 0; band < EARLY; ++band) fetch(band);
+#pragma unroll
+    for (int band = 0; band < BANDS * Tile::HOLDS_ELEMENTS; ++band) fetch_elements(band);
     if (!Tile::SUMS_LATE) sum_rows();
 
     Accumulators accumulators;
@@ -225,7 +231,7 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       for (int r = 0; r < OWN_ROWS; ++r) {
         Accumulator values[LANES];
         take_vector<Operands::B_IS_PACKED>(values, accumulators[r / 2], r % 2, band);
-        rows[r].finish(epilogue, has_band(band) && has_row(r), tile.batch, row(r), vector(band), values, columns[band % AHEAD], elements[band % AHEAD][r]);
+        rows[r].finish(epilogue, has_band(band) && has_row(r), tile.batch, row(r), vector(band), values, columns[band % AHEAD], elements[band % HELD][r]);
       }
       if (band + AHEAD < BANDS) fetch(band + AHEAD);
     }

@@ -23,6 +23,7 @@ from onnxgpu.plan.data import Launch
 _CYCLES_PER_MICROSECOND = 1755
 _STRIPED_WEIGHT_BYTES = 8 << 20
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
+_SPARED_BY_BYTES = 12  # of those, as a row's results pack into few
 _MAIN_LOOP_REGISTERS = 32  # for addresses alone
 FLOAT8_RUN = 128  # how many float8 products the tensor cores sum, in about 14 bits, before float32 takes over
 
@@ -94,6 +95,13 @@ class WgmmaGemm(Generator[Tile]):
             else 0
         )
 
+    def _holds_elements(self, tile: Tile) -> bool:
+        """Returns whether a residual of bytes is fetched whole. Its bands would otherwise each wait for memory."""
+        columns, bands = self.epilogue.registers(0), tile.columns // (4 * self.work.lanes)
+        needed = columns + bands * (self.epilogue.registers(2 * tile.slabs) - columns)
+        is_integer = self.work.lanes == 16 and not self.product.element.is_float
+        return is_integer and needed <= self._free_registers(tile)[0] + _SPARED_BY_BYTES
+
     def tiles(self) -> list[Tile]:
         count = self.context.options.target.multiprocessors
         tiles = sorted((x for x in TILES if x.suits(self.work, count)), key=lambda x: estimate(x, self.work, count))
@@ -127,6 +135,7 @@ class WgmmaGemm(Generator[Tile]):
             MULTICAST=tile.multicast,
             STRIPE=2048 // tile.cluster_rows if is_striped else 1,
             EARLY=early,
+            HOLDS_ELEMENTS=self._holds_elements(tile),
             SUMS_LATE=parts > 0,
             AHEAD=max(1, ahead),
             DIVIDES_M=algebra.content(problem.rows) % tile.cluster_rows == 0,
