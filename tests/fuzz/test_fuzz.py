@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 
 from onnxgpu.ir import algebra, scalar
@@ -12,22 +13,35 @@ from onnxgpu.ir.expr import FALSE
 from onnxgpu.plan import arena
 from onnxgpu.planner.pipeline import PASSES
 from onnxgpu.planner.schedule import layout
+from onnxgpu.validation.reference import evaluate
 from tests.fuzz import pool
 from tests.fuzz.generator import generate, is_about_aliasing
 from tests.fuzz.indices import Arithmetic
-from tests.fuzz.oracle import Oracle
+from tests.fuzz.oracle import Oracle, Undecidable
+from tests.fuzz.samples import Sample
 from tests.fuzz.shrinker import shrink
 from tests.fuzz.trial import Setting, first_failure
+from tests.support.graphs import model_of, node
 
 SEEDS = range(12)
 small = partial(generate, most_steps=4)
 
 
+def decidable(samples):
+    """Yields the oracles of those that have one. A seed's graph changes whenever the fuzzer gains a step."""
+    for sample in samples:
+        try:
+            oracle = Oracle(sample)
+        except Undecidable:
+            continue
+        yield oracle
+
+
 @pytest.mark.parametrize("seed", [*SEEDS, 32])  # which is about decoding
 def test_a_random_graph_is_right(seed, device):
-    sample = small(seed)
-    failure = first_failure(Oracle(sample), Setting.for_seed(seed, device))
-    assert failure is None, f"{sample}\n{failure.detail}"
+    oracle = next(decidable(map(small, range(seed, seed + 1000, 100))))
+    failure = first_failure(oracle, Setting.for_seed(seed, device))
+    assert failure is None, f"{oracle.sample}\n{failure.detail}"
 
 
 def test_a_seed_gives_one_graph():
@@ -35,10 +49,10 @@ def test_a_seed_gives_one_graph():
 
 
 def first_failing(setting, seeds=SEEDS):
-    for sample in map(small, seeds):
-        if failure := first_failure(oracle := Oracle(sample), setting, ["optimised"]):
+    for oracle in decidable(map(small, seeds)):
+        if failure := first_failure(oracle, setting, ["optimised"]):
             assert not oracle.is_missed_by_rounding_alone()
-            return sample, failure
+            return oracle.sample, failure
     pytest.fail("the planted fault went unseen")
 
 
@@ -82,9 +96,19 @@ def test_a_fault_in_aliasing_is_caught(monkeypatch, fault, first_seed):
     assert first_failing(Setting("host", "portable"), seeds)[1].kind == "mismatch"
 
 
+def softmax_with_a_tie(row):
+    """In one row two scores near 365 differ by 1.3, where float16 has steps of 0.25. The others have a clear winner."""
+    x, weights = np.tile(np.float32([365.1, 3.3]), (256, 1)), {"w": np.float32(1.0001)}
+    x[row, 1] = 363.8
+    nodes = node("Mul", "x w", "s"), node("Softmax", "s", "y")
+    outputs = evaluate(model_of(nodes, {"x": x}, weights, "s y"), {"x": x}).outputs
+    return Sample(nodes, ("y",), weights, ({"x": x, **weights, **outputs},), "fp16")
+
+
 def test_a_near_tie_that_the_first_trials_miss_is_told_from_a_fault():
-    """Two attention scores near 365 differ by 1.3, where float16 has steps of 0.25."""
-    assert Oracle(generate(40177, is_large=True)).is_missed_by_rounding_alone()
+    """Which rows the first trials happen to disturb too little depends on their noise alone."""
+    oracles = decidable(map(softmax_with_a_tie, range(256)))
+    assert any(oracle.is_missed_by_rounding_alone() for oracle in oracles)
 
 
 def exiting_on_two():
