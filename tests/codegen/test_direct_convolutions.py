@@ -192,15 +192,15 @@ def test_on_warpgroups(device, hopper, name):
     check_direct(*CHAINS[name][0]().model(), device, tile, tier=None)
 
 
-def many_tiles():
-    return features(3, 48, 47, 33).conv(80, (3, 2), group=2).model()
+def in_teams(teams, stages):
+    return DirectTile(lambda _: Tile(16, 16, Warps(4, 1, 1, 4, 32, 1, True, teams), 2, stages))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("teams", "stages"), [(2, 3), (3, 2)])
 def test_persistent_teams_take_several_tiles_each(device, hopper, teams, stages):
-    tile = Tile(16, 16, Warps(4, 1, 1, 4, 32, 1, True, teams), 2, stages)
-    check_direct(*many_tiles(), device, DirectTile(lambda _: tile), tier=None)
+    layers = features(3 if device == "host" else 40, 48, 47, 33).conv(80, (3, 2), group=2)
+    check_direct(*layers.model(), device, in_teams(teams, stages), tier=None)
 
 
 @pytest.mark.slow

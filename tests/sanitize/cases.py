@@ -9,7 +9,7 @@ import numpy as np
 from onnxgpu.codegen.backends.portable.attention import PortableAttention
 from onnxgpu.codegen.backends.portable.gemm import Tile as PortableTile
 from tests.codegen.test_byte_products import float8_product, requantised
-from tests.codegen.test_direct_convolutions import CHAINS, such_that
+from tests.codegen.test_direct_convolutions import CHAINS, in_teams, such_that
 from tests.codegen.test_packed_weights import gated_mlp, n_bits, plain
 from tests.codegen.test_products import convolution, linear
 from tests.codegen.test_shared_rows import group_norm
@@ -278,6 +278,13 @@ def _direct_convolutions():
     ]
 
 
+def _direct_on_warpgroups():
+    return [
+        _direct("wgmma", "direct (warpgroups)", "3x3", lambda x: x.warps.are_grouped),
+        Case("direct (teams)", *CHAINS["residual"][0]().model(), tile=in_teams(3, 2)),
+    ]
+
+
 def _algebra():
     state = random(1, 1, 8, 20)
     linear_attention = (random(1, 5, 16), random(1, 5, 8) / 3, random(1, 5, 20), state, -abs(random(1, 5, 8)))
@@ -393,7 +400,7 @@ GROUPS = {
     "shared-rows": _shared_rows,
     "stencils": _stencils,
     "direct": _direct_convolutions,
-    "wgmma-direct": lambda: [_direct("wgmma", "direct (warpgroups)", "3x3", lambda x: x.warps.are_grouped)],
+    "wgmma-direct": _direct_on_warpgroups,
     "algebra": _algebra,
     "recurrent": _recurrent,
     "recurrent-resident": _resident_recurrent,

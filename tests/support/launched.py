@@ -30,6 +30,7 @@ VARIANTS = {
     "computed input": ("direct", r"COMPUTES_A = true"),
     "window": ("direct", r"struct Window "),
     "totals": ("direct", r"struct Totals "),
+    "teams": ("direct", r"TEAMS = [23];"),
     "warpgroups": ("direct", r"WarpgroupMultiplier"),
     "turing": ("attention direct", r"Instructions = Turing"),
     "split keys": ("attention", r"KEY_SPLITS = [2-8];"),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen import backends, cpp, rows
-from onnxgpu.codegen.direct import costs
+from onnxgpu.codegen.direct import costs, resources, search
 from onnxgpu.codegen.direct.followers import ORIGIN, ChannelTotals, SlidingWindow, axis_constants, last_two
 from onnxgpu.codegen.direct.operands import Operands, operations_in
 from onnxgpu.codegen.direct.tiles import Axis, Finishing, Geometry, Tile, WindowWork, Workload, ceil_div
@@ -27,6 +27,7 @@ from onnxgpu.plan import rates
 from onnxgpu.plan.data import Buffer, Launch
 
 _TUNED_TILES = 6
+_MOST_UNROLLED_MMAS = 640
 _MOST_BOUNDED_ROWS = 8192  # that `typical` gives for a range with an end
 _UNROUNDED = (FLOAT16, BFLOAT16, INT8, UINT8)  # that warpgroups take as they are; TF32 and float8 need more steps
 
@@ -135,7 +136,7 @@ class DirectConv:
 
     def _timed_tiles(self) -> list[tuple[float, Tile]]:
         """Returns the tiles that fit with their cycles, the quickest first. Totals of several tiles take a launch."""
-        timed = list(costs.ranked(self.work))
+        timed = list(search.ranked(self.work))
         if self.chain.totals is not None:
             merging = rates.launch_cycles(self.work.target)
             timed = [
@@ -168,7 +169,7 @@ class DirectConv:
 
     def _write_tile(self, writer: KernelWriter, geometry: Geometry, epilogues: Sequence[Epilogue]) -> None:
         work, tile, warps = self.work, geometry.tile, geometry.tile.warps
-        is_unrolled = geometry.turns * work.taps * warps.slabs * warps.columns // 8 <= costs.MOST_UNROLLED_MMAS
+        is_unrolled = geometry.turns * work.taps * warps.slabs * warps.columns // 8 <= _MOST_UNROLLED_MMAS
         with define_struct(
             writer,
             "Tile",
@@ -189,8 +190,8 @@ class DirectConv:
             STEPS=geometry.steps,
             STAGES=tile.stages,
             UNROLLED_TURNS=geometry.turns if is_unrolled or warps.are_grouped else 1,
-            BATCH=costs.batch_of_chunks(geometry),
-            EARLY_ROWS=costs.early_rows(geometry),
+            BATCH=resources.batch_of_chunks(geometry),
+            EARLY_ROWS=resources.early_rows(geometry),
             SHARES_ROWS=geometry.shares_rows,
             DIVIDES_N=work.columns % tile.columns == 0,
             HAS_CONSTANT_COLUMNS=all(rows.is_weight(x) for each in epilogues for x in each.column_reads),
@@ -283,7 +284,7 @@ class DirectConv:
         merging = self._write_totals(writer, origin) if chain.totals else []
         parts = ["Operands", "Epilogue", "Window" if chain.window else "Absent", "Totals" if chain.totals else "Absent"]
         threads, wanted = 32 * tile.warps.count * teams, ceil_div(geometry.all_tiles, work.target.multiprocessors) + 1
-        with writer.text.nested(f"KERNEL({threads}, {min(costs.resident_blocks(geometry), wanted)})") as body:
+        with writer.text.nested(f"KERNEL({threads}, {min(resources.resident_blocks(geometry), wanted)})") as body:
             body.line("const Sizes s(p);")
             body.line("let_successor_start();")
             values = ", ".join("{}" if part == "Absent" else "{p, s}" for part in parts)
@@ -302,7 +303,7 @@ class DirectConv:
             threads,
             header=self.instructions.header,
             synchronises=True,
-            shared_bytes=costs.claimed_bytes(geometry),
+            shared_bytes=resources.claimed_bytes(geometry),
             detail=", ".join([shape, *filter(notes.get, notes), f"tile {tile}"]),
             flops=flops,
         )

@@ -56,6 +56,10 @@ class Finishing:
     written_bytes: int
     column_bytes: int
 
+    @property
+    def moved_bytes(self) -> int:
+        return self.read_bytes + self.written_bytes
+
 
 @dataclass(frozen=True)
 class WindowWork:
@@ -94,6 +98,10 @@ class Workload:
     @property
     def taps(self) -> int:
         return self.y.kernel * self.x.kernel
+
+    @property
+    def elements(self) -> int:
+        return self.images * self.y.size * self.x.size * self.columns
 
     def is_whole(self, axis: int, length: int) -> bool:
         """Returns whether a tile so long is all of a window's input along an axis, and so need compute no padding."""
