@@ -104,7 +104,7 @@ def _gate(name: str, rows: int, **settings: Any) -> Case:
     return _case(name, nodes, _floats("x", rows, 256, dtype=HALF), weights, _ELEVEN_BITS, **settings)
 
 
-def _direct_convolutions() -> Case:
+def _direct_convolutions(name: str, images: int, **settings: Any) -> Case:
     """Returns a stem with its pool, a layer of few channels, and a depthwise one with a global pool."""
     nodes = [
         _node("Conv", "x stem", "a", pads=[3] * 4, strides=[2, 2]),
@@ -116,8 +116,7 @@ def _direct_convolutions() -> Case:
     ]
     shapes = {"stem": (40, 3, 7, 7), "narrow": (24, 40, 3, 3), "wide": (72, 24, 1, 1), "each": (72, 1, 3, 3)}
     weights = {x: _floats(x, *shape, dtype=HALF, scale=np.prod(shape[1:]) ** -0.5)[x] for x, shape in shapes.items()}
-    images = _floats("x", 2, 3, 83, 75, dtype=HALF)
-    return _case("direct convolution", nodes, images, weights, _ELEVEN_BITS, is_for_each_tier=True)
+    return _case(name, nodes, _floats("x", images, 3, 83, 75, dtype=HALF), weights, _ELEVEN_BITS, **settings)
 
 
 def _folded_norm() -> Case:
@@ -166,7 +165,8 @@ def _products() -> Iterator[Case]:
     nodes.append(_node("Transpose", "c", perm=[0, 2, 3, 1]))
     images, weights = _floats("x", 2, 9, 13, 24, dtype=HALF), _floats("w", 24, 1, 7, 7, dtype=HALF, scale=0.1)
     yield _case("depthwise convolution", nodes, images, weights, _ELEVEN_BITS)
-    yield _direct_convolutions()
+    yield _direct_convolutions("direct convolution", 2, is_for_each_tier=True)
+    yield _direct_convolutions("direct convolution, large", 96, is_large=True)
 
 
 def _attentions() -> Iterator[Case]:
