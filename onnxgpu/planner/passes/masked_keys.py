@@ -20,7 +20,7 @@ from onnxgpu.codegen.attention import (
 from onnxgpu.ir import algebra, build, scalar
 from onnxgpu.ir.dtypes import FLOAT16, INDEX, INT32
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.sizes import Assumptions, ceil_div, volume
+from onnxgpu.ir.sizes import Assumptions, ceil_div, is_small, volume
 from onnxgpu.ir.tensor import Index, Tensor
 from onnxgpu.ir.traverse import rebuild, substitute
 from onnxgpu.planner.segment_graph import SegmentGraph
@@ -100,7 +100,7 @@ def skip_masked_keys(graph: SegmentGraph, assumptions: Assumptions) -> None:
         is_clear = without_mask(attention.others[0], key)[1]
         rows = tuple(x for x in (*others, query) if x in mask.variables or x in is_clear.variables)
         sharers = assumptions.evaluate.integer(volume(x.extent for x in (*others, query) if x not in rows))
-        if key not in mask.variables or sharers < FEWEST_SHARERS or k.shape[-1] <= MOST_UNRANGED_KEYS:
+        if key not in mask.variables or sharers < FEWEST_SHARERS or is_small(k.shape[-1], MOST_UNRANGED_KEYS):
             return []
         if (mask, is_clear) not in known:
             known[mask, is_clear] = _ranges(mask, is_clear, rows, key, query in rows, assumptions)
