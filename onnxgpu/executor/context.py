@@ -22,7 +22,7 @@ from onnxgpu.ir.expr import Number
 from onnxgpu.plan.data import Body, Call, Segment, value_name
 from onnxgpu.plan.strings import StringTable
 from onnxgpu.planner.lowering.lower import RANDOM_STATE
-from onnxgpu.planner.planner import Planner
+from onnxgpu.planner.planner import Planner, StartsGeneralError
 
 _GENERATOR: Slot = ("input", RANDOM_STATE)
 
@@ -114,9 +114,12 @@ class ExecutionContext:
                     continue
                 if planner.recall(self.operands.feeds, self._is_specialised, _segments(steps), self.values):
                     continue
-                may_be_general &= planner.takes_requests and not self._is_specialised
-                if not may_be_general or self._next_general_step([]) is None:
-                    self._plan(steps)
+                is_wanted = may_be_general and planner.takes_requests and not self._is_specialised
+                if not (is_wanted and (planner.starts_general or self._next_general_step([]))):
+                    try:
+                        self._plan(steps)
+                    except StartsGeneralError:
+                        self.engine.statistics.plans -= 1
                     continue
             return self._run_general(_segments(steps)) or self._run_segments(may_be_general=False)
         if has_lacked_a_plan and not self._is_specialised:
@@ -132,13 +135,19 @@ class ExecutionContext:
 
     def _run_general(self, abandoned: list[Segment]) -> list[Step] | None:
         """Runs the general plan, unless that lacks a segment too, and has the run's own made in the background."""
-        steps = self._start_path()
+        steps, planner, has_planned = self._start_path(), self.planner, False
         while not _is_whole(steps):
-            if (step := self._next_general_step(steps)) is None:
+            if (step := self._next_general_step(steps)) is not None:
+                self._execute(step, steps)
+                continue
+            if not planner.starts_general:
                 return None
-            self._execute(step, steps)
+            with self.queue.stalled(), planner.lock:
+                if self._next_step(steps, is_general=True) is None:
+                    self._plan(steps, is_general=True)
+                    has_planned = True
         self._candidates = ()  # or a decoder's next steps would be forecast on this plan, and never leave it
-        self.planner.request(self.operands.feeds, abandoned, _segments(steps), self.values)
+        planner.request(self.operands.feeds, abandoned, _segments(steps), self.values, is_typical=has_planned)
         return steps
 
     def _next_general_step(self, steps: list[Step]) -> Step | None:
@@ -162,19 +171,20 @@ class ExecutionContext:
             self.values.update(planner.symbols({**operands.feeds, **operands.results}))
         return self._finder.find(self._candidates, self.values)
 
-    def _plan(self, steps: list[Step]) -> None:
+    def _plan(self, steps: list[Step], is_general: bool = False) -> None:
         """Plans the rest of the run, and runs it."""
         planner, feeds, path = self.planner, self.operands.feeds, _segments(steps)
 
         def run_new(segment: Segment) -> None:
             self._candidates = (segment,)
-            if segment.is_last and steps and not self._is_specialised:  # all is read, and compiling takes seconds
-                planner.look_ahead(feeds, [*_segments(steps), segment], self.values)
             self._execute(self._finder.prepare(segment, self.values), steps)
 
         self.engine.statistics.plans += 1
-        planner.extend(feeds, self.values, path, run_new, self._is_specialised, self.operands.results)
-        planner.remember(steps[0].instance.segment, feeds, self._is_specialised)
+        if is_general:
+            planner.extend_general(feeds, self.values, path, run_new)
+        else:
+            planner.extend(feeds, self.values, path, run_new, self._is_specialised, self.operands.results)
+            planner.remember(steps[0].instance.segment, feeds, self._is_specialised)
 
     def replay(self) -> None:
         """Repeats a run of one segment, on inputs that the host has not touched, so there is nothing to decide."""

@@ -11,11 +11,12 @@ from onnxgpu import cache
 from onnxgpu.devices.toolchain.compilers import Compiler
 from onnxgpu.errors import UsageError
 from onnxgpu.ir.traverse import Evaluator, Values
-from onnxgpu.loader.graph import Model
+from onnxgpu.loader.graph import Model, Node, all_nodes
 from onnxgpu.lookahead.catalogue import GENERAL
 from onnxgpu.lookahead.channel import has_interpreter
 from onnxgpu.lookahead.courier import Courier, Run, log
-from onnxgpu.lookahead.ranges import declares_free_sizes
+from onnxgpu.lookahead.ranges import Ranges, declares_free_sizes
+from onnxgpu.ops.dispatch import support
 from onnxgpu.plan.data import Segment
 from onnxgpu.planner import store
 from onnxgpu.planner.lowering.feed import Feed
@@ -32,11 +33,15 @@ def is_wanted(choice: bool | None) -> bool:
     return setting == "1" if choice is None else bool(choice)
 
 
+def _may_be_a_call(node: Node) -> bool:
+    return node.op_type in ("Loop", "Scan") or "Sequence" in node.op_type or support(node) == "host"
+
+
 class Lookahead:
     """Has plans for other sizes made in the background. That work ends with `close`, with this object, or at exit."""
 
     def __init__(self, planner: Planner, compiler: Compiler) -> None:
-        self._courier = Courier(planner, compiler)
+        self._graph, self._courier = planner.graph, Courier(planner, compiler)
         self.close = weakref.finalize(self, self._courier.close)
 
     @classmethod
@@ -53,12 +58,15 @@ class Lookahead:
     def is_open(self) -> bool:
         return self._courier.is_open
 
-    def expect(
-        self, situation: str, feeds: Mapping[str, Feed], free: frozenset[str], path: Sequence[Segment], values: Values
-    ) -> None:
-        self._courier.post(Run(situation, feeds, free, path, values, [x.reason for x in path]))
+    @property
+    def plans_whole_runs(self) -> bool:
+        return self.is_open and not any(map(_may_be_a_call, all_nodes(self._graph)))
 
-    def request(
+    def free_symbols(self, feeds: Mapping[str, Feed]) -> frozenset[str]:
+        ranges = Ranges(self._graph, feeds)
+        return ranges.symbols_of(ranges.dimensions)
+
+    def expect(
         self,
         situation: str,
         feeds: Mapping[str, Feed],
@@ -66,8 +74,9 @@ class Lookahead:
         path: Sequence[Segment],
         values: Values,
         reasons: Sequence[str],
+        is_request: bool,
     ) -> None:
-        self._courier.post(Run(situation, feeds, free, path, values, reasons, is_request=True))
+        self._courier.post(Run(situation, feeds, free, path, values, reasons, is_request))
 
     def take(
         self, situation: str, is_general: bool, path: Sequence[Segment], values: Values, known: Sequence[Segment]

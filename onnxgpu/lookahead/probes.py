@@ -47,7 +47,7 @@ class Sample(NamedTuple):
         sizes = [(x.bounds, self.free and self.free.isdisjoint(x.symbols) and x.seen) for x in ranges.dimensions]
         varying = self.free | ranges.symbols_of(ranges.dimensions)
         fixed = [item for values in settings for item in values.items() if item[0] not in varying]
-        return cache.key_for(ascii((self.situation, sorted(self.free), sizes, fixed)), *segments)
+        return cache.key_for(ascii((self.situation, sorted(self.free), sizes, fixed, self.reasons)), *segments)
 
 
 class Probe(NamedTuple):

@@ -68,12 +68,14 @@ class Lookahead(Protocol):
     def is_open(self) -> bool:
         """Whether it has neither failed nor been closed."""
 
-    def expect(
-        self, situation: str, feeds: Mapping[str, Feed], free: frozenset[str], path: Sequence[Segment], values: Values
-    ) -> None:
-        """Starts planning for sizes around those of a run. One that is over has taken `path`, with these values."""
+    @property
+    def plans_whole_runs(self) -> bool:
+        """Whether it is open, and the model has no call, past which it could not plan."""
 
-    def request(
+    def free_symbols(self, feeds: Mapping[str, Feed]) -> frozenset[str]:
+        """The symbols that change with the dimensions that the model declares free."""
+
+    def expect(
         self,
         situation: str,
         feeds: Mapping[str, Feed],
@@ -81,13 +83,21 @@ class Lookahead(Protocol):
         path: Sequence[Segment],
         values: Values,
         reasons: Sequence[str],
+        is_request: bool,
     ) -> None:
-        """Starts planning after `path` for the very sizes of a run, whose segments ended for these reasons."""
+        """Starts planning after `path`: for sizes around those of a run, or for its very sizes if it `is_request`.
+
+        Of a run that is over, there are the values that it read and the reasons for which its segments ended.
+        """
 
     def take(
         self, situation: str, is_general: bool, path: Sequence[Segment], values: Values, known: Sequence[Segment]
     ) -> tuple[Segment, frozenset[str]] | None:
         """A segment after `path`, not among those `known`, that admits the values; and the inputs that it has read."""
+
+
+class StartsGeneralError(Exception):
+    """Planning has found that runs should take the general plan first. Nothing has been added or run."""
 
 
 class _PathEndsError(Exception):
@@ -105,7 +115,9 @@ class Planner:
     def __init__(self, graph: Graph, outputs: Sequence[str], options: Options, dynamic: Iterable[str] = ()) -> None:
         self.graph, self.outputs, self.options = graph, tuple(outputs), with_exact_splits(options, graph)
         self.roots: dict[Any, list[Segment]] = {}  # by the inputs' signature
-        self._general_roots: dict[Any, list[Segment]] = {}  # likewise; these come from the lookahead alone
+        self._general_roots: dict[Any, list[Segment]] = {}  # likewise
+        # The background cannot plan past a graph break before a run has read the values there, which is late.
+        self.starts_general = False
         self.bodies: dict[str, dict[Any, Planner]] = {}  # by node, then by the outer constants that the body reads
         self.shelf: Shelf | None = None
         self.lookahead: Lookahead | None = None
@@ -143,28 +155,71 @@ class Planner:
 
         That adds a segment's reads to `values`; or its call's results to `results`, and their symbols to `values`.
         """
-        new: list[tuple[list[Segment], Segment]] = []
 
-        def add_and_run(previous: Segment | None, segment: Segment) -> None:
-            mapped_files.check(self._files)
-            siblings = self.first_segments(feeds, is_specialised) if previous is None else previous.successors
-            _add_sibling(siblings, segment)
-            new.append((siblings, segment))
+        def run_unless_general(segment: Segment) -> None:
+            if not is_specialised and self._should_start_general(segment):
+                self.starts_general = True
+                roots.remove(segment)
+                raise StartsGeneralError
             run(segment)
 
         with self.lock:
             if not is_specialised:
                 self.history.observe(feeds)
-            results = {} if results is None else results
-            trace = Trace(self.traced_model, feeds, results, values, path, add_and_run, is_specialised)
-            try:
-                with mapped_files.unchanged(self._files):
-                    trace.run()
-            except Error as error:
-                if new and isinstance(error, CompilerError):
-                    new[0][0].remove(new[0][1])  # or it would be picked for sizes that another plan has kernels for
-                self.failed_guards = trace.assumptions.take_guards()
-                raise
+            roots = self.first_segments(feeds, is_specialised)
+            self._trace(self.traced_model, roots, feeds, values, path, run_unless_general, is_specialised, results)
+
+    def _should_start_general(self, segment: Segment) -> bool:
+        is_first = not (self.examples or self.starts_general) and any(segment in x for x in self.roots.values())
+        return is_first and bool(segment.reads) and self.lookahead is not None and self.lookahead.plans_whole_runs
+
+    def extend_general(
+        self,
+        feeds: Mapping[str, Feed],
+        values: dict[str, Number],
+        path: Sequence[Segment],
+        run: Callable[[Segment], None],
+    ) -> None:
+        """Does for the general plan what `extend` does."""
+        assert self.lookahead is not None
+        history = InputHistory(self.history.free | self.lookahead.free_symbols(feeds))
+        history.read_inputs = self.history.read_inputs
+        model = self.traced_model._replace(history=history, is_general=True)
+        with self.lock:
+            self._trace(model, self.general_segments(feeds), feeds, values, path, run, False, None)
+            for name in history.read_inputs.intersection(feeds):
+                self.history.note_read(name, feeds[name])
+            self._note_example(feeds)
+
+    def _trace(
+        self,
+        model: TracedModel,
+        roots: list[Segment],
+        feeds: Mapping[str, Feed],
+        values: dict[str, Number],
+        path: Sequence[Segment],
+        run: Callable[[Segment], None],
+        is_specialised: bool,
+        results: Mapping[str, Feed] | None,
+    ) -> None:
+        new: list[tuple[list[Segment], Segment]] = []
+
+        def add_and_run(previous: Segment | None, segment: Segment) -> None:
+            mapped_files.check(self._files)
+            siblings = roots if previous is None else previous.successors
+            _add_sibling(siblings, segment)
+            new.append((siblings, segment))
+            run(segment)
+
+        trace = Trace(model, feeds, {} if results is None else results, values, path, add_and_run, is_specialised)
+        try:
+            with mapped_files.unchanged(self._files):
+                trace.run()
+        except Error as error:
+            if new and isinstance(error, CompilerError):
+                new[0][0].remove(new[0][1])  # or it would be picked for sizes that another plan has kernels for
+            self.failed_guards = trace.assumptions.take_guards()
+            raise
 
     @property
     def traced_model(self) -> TracedModel:
@@ -281,7 +336,8 @@ class Planner:
         else:
             is_found = self.store is not None and self._take_from_store(self.store, feeds, is_specialised)
         # The first sizes get a plan of their own, which is the quickest.
-        if not is_found and not is_specialised and self.examples and self._take_prepared(feeds, (), {}):
+        may_be_prepared = not is_specialised and (self.examples or self.starts_general)
+        if not is_found and may_be_prepared and self._take_prepared(feeds, (), {}):
             is_found = True
         elif not is_specialised:
             self.look_ahead(feeds)
@@ -311,22 +367,34 @@ class Planner:
 
     @property
     def takes_requests(self) -> bool:
-        """Whether the background would plan for a run. The first sizes are never left to it."""
-        return self.lookahead is not None and self.lookahead.is_open and bool(self.examples)
+        """Whether the background would plan for a run. The first sizes are mostly not left to it."""
+        return self.lookahead is not None and self.lookahead.is_open and bool(self.examples or self.starts_general)
 
     def request(
-        self, feeds: Mapping[str, Feed], path: Sequence[Segment], general: Sequence[Segment], values: Values
+        self,
+        feeds: Mapping[str, Feed],
+        path: Sequence[Segment],
+        general: Sequence[Segment],
+        values: Values,
+        is_typical: bool,
     ) -> None:
-        """Has the rest of `path` planned in the background, for a run that has taken the `general` path instead."""
+        """Has the rest of `path` planned in the background, for a run that has taken the `general` path instead.
+
+        If the run `is_typical`, sizes around it are planned too.
+        """
         assert self.lookahead is not None
         situation, reasons = self._signature_hash(_signature(feeds)), [x.reason for x in general]
-        self.lookahead.request(situation, dict(feeds), frozenset(self.history.free), path, dict(values), reasons)
+        run = situation, dict(feeds), frozenset(self.history.free), path, dict(values), reasons
+        self.lookahead.expect(*run, is_request=True)
+        if is_typical:
+            self.lookahead.expect(*run, is_request=False)
 
     def look_ahead(self, feeds: Mapping[str, Feed], path: Sequence[Segment] = (), values: Values | None = None) -> None:
         """Tells the lookahead of a run that has lacked a plan: as it starts, and with its `path` once it is over."""
         if self.lookahead is not None and (not path or path[0].reads):
             situation = self._signature_hash(_signature(feeds))
-            self.lookahead.expect(situation, dict(feeds), frozenset(self.history.free), path, dict(values or {}))
+            free, reasons = frozenset(self.history.free), [x.reason for x in path]
+            self.lookahead.expect(situation, dict(feeds), free, path, dict(values or {}), reasons, is_request=False)
 
     def _take_from_store(self, store: PlanStore, feeds: Mapping[str, Feed], is_specialised: bool) -> bool:
         situation = self._situation(feeds, is_specialised)

@@ -112,6 +112,24 @@ def test_the_general_plan_serves_a_size_until_its_own_is_made(device, monkeypatc
 
 
 @pytest.mark.slow
+def test_a_model_with_a_break_waits_for_no_size_after_its_first(device, monkeypatch):
+    monkeypatch.setattr(courier, "START_SECONDS", 60)  # so that nothing comes from the background
+    with onnxgpu.Session(SELECTION, device=device) as session:
+        for length in 40, 41, 9000, 70_000, 25:
+            check_session(session, SELECTION, {"x": random(1, length)}, 4e-3)
+            assert is_on_general_plan(session) and session.statistics.plans == 1
+
+
+@pytest.mark.slow
+def test_a_later_session_starts_on_the_plan_that_was_made_for_the_first_sizes(device):
+    for plans in 1, 0:
+        with onnxgpu.Session(SELECTION, device=device) as session:
+            check_session(session, SELECTION, {"x": random(1, 40)}, 4e-3)
+            assert (session.statistics.plans, is_on_general_plan(session)) == (plans, bool(plans))
+            assert work_for(session, SELECTION, (1, 40), (1, 40)) == (0, 0) and not is_on_general_plan(session)
+
+
+@pytest.mark.slow
 def test_a_run_plans_for_itself_once_the_background_has_failed(device, monkeypatch, caplog):
     with onnxgpu.Session(ROW, device=device) as session:
         work_for(session, ROW, (1, 40))
