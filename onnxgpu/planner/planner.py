@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ from onnxgpu.planner.lowering.feed import (
     without_offers,
 )
 from onnxgpu.planner.store import PlanStore
+from onnxgpu.planner.suppliers import Lookahead, Plan, Shelf
 from onnxgpu.planner.trace import Outline, Trace, TracedModel
 from onnxgpu.support import mapped_files
 
@@ -40,60 +41,8 @@ __all__ = ["MOST_HOST_ELEMENTS", "Feed", "Plan", "Planner", "size_name"]
 
 MOST_PLANS_OF_A_BODY = 64
 MOST_EXAMPLES = 16
+MOST_REQUESTS = 1024  # that are remembered for a bundle
 MOST_SIBLINGS = 64  # segments that branch from one place
-
-
-class Plan(NamedTuple):
-    """A first segment with its successors, apart from the planner that made it."""
-
-    situation: str  # which body, if any, and the names, types and ranks of the inputs
-    is_specialised: bool
-    read_inputs: frozenset[str]  # whose values the guards may ask for
-    first: Segment
-
-
-class Shelf(Protocol):
-    """The plans that came with the model, in a bundle."""
-
-    def __iter__(self) -> Iterator[Plan]: ...
-
-    def take(self, situation: str, is_specialised: bool, values: Values) -> list[Plan]:
-        """The plans to adopt, of which the last admits these values; or none."""
-
-
-class Lookahead(Protocol):
-    """What plans for sizes that no run has brought yet."""
-
-    @property
-    def is_open(self) -> bool:
-        """Whether it has neither failed nor been closed."""
-
-    @property
-    def plans_whole_runs(self) -> bool:
-        """Whether it is open, and the model has no call, past which it could not plan."""
-
-    def free_symbols(self, feeds: Mapping[str, Feed]) -> frozenset[str]:
-        """The symbols that change with the dimensions that the model declares free."""
-
-    def expect(
-        self,
-        situation: str,
-        feeds: Mapping[str, Feed],
-        free: frozenset[str],
-        path: Sequence[Segment],
-        values: Values,
-        reasons: Sequence[str],
-        is_request: bool,
-    ) -> None:
-        """Starts planning after `path`: for sizes around those of a run, or for its very sizes if it `is_request`.
-
-        Of a run that is over, there are the values that it read and the reasons for which its segments ended.
-        """
-
-    def take(
-        self, situation: str, is_general: bool, path: Sequence[Segment], values: Values, known: Sequence[Segment]
-    ) -> tuple[Segment, frozenset[str]] | None:
-        """A segment after `path`, not among those `known`, that admits the values; and the inputs that it has read."""
 
 
 class StartsGeneralError(Exception):
@@ -122,6 +71,7 @@ class Planner:
         self.shelf: Shelf | None = None
         self.lookahead: Lookahead | None = None
         self.examples: deque[Mapping[str, Feed]] = deque(maxlen=MOST_EXAMPLES)  # the inputs that have needed a plan
+        self._requests: deque[tuple[Mapping[str, Feed], Sequence[str], Values]] = deque(maxlen=MOST_REQUESTS)
         self.failed_guards: tuple[Expr, ...] = ()  # under which lowering came to its latest error
         self.store: PlanStore | None = None
         self._place: tuple[object, ...] = ()  # of a body within its model
@@ -155,23 +105,19 @@ class Planner:
 
         That adds a segment's reads to `values`; or its call's results to `results`, and their symbols to `values`.
         """
-
-        def run_unless_general(segment: Segment) -> None:
-            if not is_specialised and self._should_start_general(segment):
-                self.starts_general = True
-                roots.remove(segment)
-                raise StartsGeneralError
-            run(segment)
-
         with self.lock:
             if not is_specialised:
                 self.history.observe(feeds)
             roots = self.first_segments(feeds, is_specialised)
-            self._trace(self.traced_model, roots, feeds, values, path, run_unless_general, is_specialised, results)
+            self._trace(self.traced_model, roots, feeds, values, path, run, is_specialised, results)
 
-    def _should_start_general(self, segment: Segment) -> bool:
-        is_first = not (self.examples or self.starts_general) and any(segment in x for x in self.roots.values())
-        return is_first and bool(segment.reads) and self.lookahead is not None and self.lookahead.plans_whole_runs
+    def start_general_at_a_break(self, feeds: Mapping[str, Feed], first: Segment) -> None:
+        """Withdraws the model's very first segment if it reads values back, and raises `StartsGeneralError`."""
+        is_due = first.reads and not (self.examples or self.starts_general)
+        if is_due and self.lookahead is not None and self.lookahead.plans_whole_runs:
+            self.first_segments(feeds, False).remove(first)
+            self.starts_general = True
+            raise StartsGeneralError
 
     def extend_general(
         self,
@@ -388,6 +334,13 @@ class Planner:
         self.lookahead.expect(*run, is_request=True)
         if is_typical:
             self.lookahead.expect(*run, is_request=False)
+        if not _donated(feeds) and (request := (dict(feeds), reasons, dict(values))) not in list(self._requests):
+            self._requests.append(request)
+
+    def plan_requests(self) -> None:
+        """Gives their own plans to the runs that the general plan has served."""
+        for feeds, reasons, values in list(self._requests):
+            self.follow(feeds, False, reasons, values)
 
     def look_ahead(self, feeds: Mapping[str, Feed], path: Sequence[Segment] = (), values: Values | None = None) -> None:
         """Tells the lookahead of a run that has lacked a plan: as it starts, and with its `path` once it is over."""
