@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen.group import CodegenContext, Store, reads_in, with_last
@@ -106,6 +106,17 @@ def _seams(variables: Index, stores: Sequence[Store]) -> tuple[Expr, list[int]] 
     return None if best is None else (best, [0, *sorted(found[best]), best.extent.attr])
 
 
+def _between_seams(axis: Expr, seams: Sequence[int], stores: Sequence[Store]) -> Iterator[tuple[Expr, Sequence[Store]]]:
+    """Yields each stretch's variable, and the stores in its terms. Halving spares each the whole expression."""
+    if len(seams) == 2:
+        yield axis, stores
+        return
+    for half in seams[: len(seams) // 2 + 1], seams[len(seams) // 2 :]:
+        part = variable(axis.attr, index(half[-1] - half[0]))
+        place = Substitution([(axis, part + half[0])])
+        yield from _between_seams(part, [x - half[0] for x in half], [store.placed(place) for store in stores])
+
+
 def _pieces(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> list[_Piece]:
     """A thread evaluates both sides of every choice. So if there are many, each source gets blocks of its own."""
     whole = _arranged(context, variables, stores)
@@ -113,16 +124,15 @@ def _pieces(context: CodegenContext, variables: Index, stores: Sequence[Store]) 
         found := _seams(variables, stores)
     ):
         return [whole]
-    (axis, seams), pieces = found, []
+    axis, seams = found
     shortest = min(stop - start for start, stop in itertools.pairwise(seams))
     is_innermost = [axis] == context.by_stride(variables, stores[0].offset)[:1]
     if is_innermost and shortest * stores[0].storage.dtype.itemsize < SECTOR_BYTES:
         return [whole]
-    for start, stop in itertools.pairwise(seams):
-        part = variable(axis.attr, index(stop - start))
-        place = Substitution([(axis, part + start)])
-        inner = tuple(part if x is axis else x for x in variables)
-        pieces.append(_arranged(context, inner, [store.placed(place) for store in stores]))
+    pieces = [
+        _arranged(context, tuple(part if x is axis else x for x in variables), placed)
+        for part, placed in _between_seams(axis, seams, stores)
+    ]
     return pieces if all(x.lanes.count >= whole.lanes.count for x in pieces) else [whole]
 
 
