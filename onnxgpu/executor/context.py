@@ -116,7 +116,7 @@ class ExecutionContext:
                     continue
                 if planner.recall(self.operands.feeds, self._is_specialised, _segments(steps), self.values):
                     continue
-                is_wanted = may_be_general and planner.takes_requests
+                is_wanted = may_be_general and planner.may_defer
                 if not (is_wanted and (planner.starts_general or self._next_general_step([]))):
                     try:
                         self._plan(steps)
@@ -149,7 +149,7 @@ class ExecutionContext:
                     self._plan(steps, is_general=True)
                     has_planned = True
         self._candidates = ()  # or a decoder's next steps would be forecast on this plan, and never leave it
-        planner.request(self.operands.feeds, abandoned, _segments(steps), self.values, is_typical=has_planned)
+        planner.defer(self.operands.feeds, abandoned, _segments(steps), self.values, is_typical=has_planned)
         return steps
 
     def _next_general_step(self, steps: list[Step]) -> Step | None:

@@ -74,9 +74,9 @@ class Lookahead:
         path: Sequence[Segment],
         values: Values,
         reasons: Sequence[str],
-        is_request: bool,
+        is_deferred: bool,
     ) -> None:
-        self._courier.post(Run(situation, feeds, free, path, values, reasons, is_request))
+        self._courier.post(Run(situation, feeds, free, path, values, reasons, is_deferred))
 
     def take(
         self, situation: str, is_general: bool, path: Sequence[Segment], values: Values, known: Sequence[Segment]

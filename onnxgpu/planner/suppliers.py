@@ -50,9 +50,9 @@ class Lookahead(Protocol):
         path: Sequence[Segment],
         values: Values,
         reasons: Sequence[str],
-        is_request: bool,
+        is_deferred: bool,
     ) -> None:
-        """Starts planning after `path`: for sizes around those of a run, or for its very sizes if it `is_request`.
+        """Starts planning after `path`: for sizes around those of a run, or for its very sizes if it `is_deferred`.
 
         Of a run that is over, there are the values that it read and the reasons for which its segments ended.
         """
