@@ -43,7 +43,7 @@ def regrouped(matrix: Tensor) -> Regrouped | None:
     if not matrix.is_constant or matrix.rank != 2 or matrix.is_empty or not matrix.dtype.is_float:
         return None
     (k, n), depth = matrix.variables, int(matrix.shape[0])
-    value = looked_through(matrix[k, n])
+    value = scalar.relabel(looked_through(matrix[k, n]), matrix.dtype)
     if not any(x.op == "load" and x.dtype.bits <= 8 for x in walk((value,))) or as_quantized(matrix):
         return None
     for group, groups in _groupings(value, k, depth):
@@ -66,8 +66,11 @@ def _groupings(value: Expr, k: Expr, depth: int) -> Iterator[tuple[Expr, NDArray
     for x in walk((value,), lambda x: k in x.variables):
         if x.op == "floordiv" and x.args[0] is k and x.args[1].is_const:
             yield x, np.arange(depth) // x.args[1].attr
-        elif x.op == "load" and x.args == (TRUE, k) and x.dtype.is_integer and isinstance(x.attr.primitive, Constant):
-            yield x, x.attr.primitive.array[:depth]
+        elif x.op == "load" and x.dtype.is_integer:
+            source = looked_through(x)
+            source = source.args[0] if source.op == "cast" else source
+            if source.op == "load" and source.args == (TRUE, k) and isinstance(source.attr.primitive, Constant):
+                yield x, source.attr.primitive.array[:depth]
 
 
 def _in_blocks(groups: NDArray[np.integer]) -> tuple[NDArray[np.int32], int]:

@@ -132,15 +132,24 @@ def test_four_bit_weights_are_never_unpacked(arch, rows):
     assert sum(x.nbytes.attr for x in segment.constants) == 256 * 128 * (1 / 2 + 2 / 32) + 2 * 128
 
 
-def with_groups(rows, groups, zeros="float"):
+def with_groups(rows, groups, zeros="float", dtype=np.float32):
     """MatMulNBits whose `g_idx` gives each row's group."""
-    product, constants = n_bits_node("x", "p", len(groups), 24, np.float32, zeros=zeros)
+    product, constants = n_bits_node("x", "p", len(groups), 24, dtype, zeros=zeros)
     product.input.extend([""] * (zeros is None) + ["groups"])
-    return with_epilogue([product], constants | {"groups": np.int32(groups)}, rows, len(groups), 24, np.float32)
+    return with_epilogue([product], constants | {"groups": np.int32(groups)}, rows, len(groups), 24, dtype)
+
+
+def with_cast_groups(rows, groups):
+    product, constants = n_bits_node("x", "p", len(groups), 24, np.float32, zeros="float")
+    product.input.append("groups")
+    nodes = [node("Cast", "wide_groups", "groups", to=6), product]
+    return with_epilogue(nodes, constants | {"wide_groups": np.int64(groups)}, rows, len(groups), 24, np.float32)
 
 
 SCATTERED = {
     "activation order": lambda rows: with_groups(rows, draw(1).permutation(128) // 32),
+    "float16": lambda rows: with_groups(rows, draw(1).permutation(128) // 32, zeros=None, dtype=HALF),
+    "groups from a Cast": lambda rows: with_cast_groups(rows, draw(1).permutation(128) // 32),
     "uneven groups": lambda rows: with_groups(rows, draw(2).integers(0, 5, 160) ** 2 % 5, zeros=None),
     "blocks of 12": lambda rows: dequantized(rows, 100, 24, np.int8, np.float32, block=12, has_zeros=True),
     "blocks of 5": lambda rows: dequantized(rows, 73, 24, ml_dtypes.int4, np.float32, block=5, transposed=True),
