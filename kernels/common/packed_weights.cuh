@@ -45,6 +45,13 @@ DEVICE uint32 masked_or(uint32 word, uint32 mask, uint32 bits) {
 
 DEVICE uint32 both_halves(uint32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
 
+// Each of the four low nibbles of `picks` is below 8, and picks a byte. __byte_perm would mask them once more.
+DEVICE uint32 picked_bytes(uint32 low, uint32 high, uint32 picks) {
+  uint32 word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(picks));
+  return word;
+}
+
 DEVICE uint32 rounded_to_tf32(float x) {
   uint32 word;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
@@ -60,6 +67,15 @@ DEVICE uint32 pair_product(uint32 a, uint32 b) { return pair_fma(a, b, 0x8000800
 DEVICE uint32 masked_or(uint32 word, uint32 mask, uint32 bits) { return (word & mask) | bits; }
 DEVICE uint32 both_halves(uint32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001u; }
 DEVICE uint32 rounded_to_tf32(float x) { return (bit_cast<uint32>(x) + (x == x ? 0x1000 : 0)) & ~0x1fffu; }
+
+DEVICE uint32 picked_bytes(uint32 low, uint32 high, uint32 picks) {
+  uint32 word = 0;
+  for (int i = 0; i < 4; ++i, picks >>= 4) {
+    const uint32 byte = (picks & 4 ? high : low) >> 8 * (picks & 3) & 0xff;
+    word |= (picks & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;  // as prmt does, a pick from 8 on spreads the sign
+  }
+  return word;
+}
 #endif
 
 // Two float16 that are both -n, for an n from 1 to 2047.
@@ -86,23 +102,55 @@ template <class Element, int COLUMNS> struct PlainWeights {
   static DEVICE Octet<Element> octet(const Fragment& fragment, int part, int lower) { return fragment.octets[part][lower]; }
 };
 
+// One byte of each of 16 levels.
+template <uint32 A, uint32 B, uint32 C, uint32 D> struct BytePlane {
+  static DEVICE uint32 look_up(uint32 places, uint32 halves) {
+    return picked_bytes(picked_bytes(A, B, places), picked_bytes(C, D, places), halves);
+  }
+};
+
+// A table that 4-bit codes stand for, as the two bytes of float16 or the upper three of float32. It stays in registers.
+template <class... Planes> struct Levels {
+  // Returns one of the four pairs of levels that a word's codes stand for. Two pairs share their lookups.
+  template <int PAIR> static DEVICE auto pair(uint32 word) {
+    const uint32 places = (word & 0x77777777u) >> PAIR / 2 * 16, halves = masked_or(word >> 1, 0x44444444u, 0x32103210u) >> PAIR / 2 * 16;
+    const uint32 bytes[] = {Planes::look_up(places, halves)...};
+    constexpr int TOP = sizeof...(Planes) - 1;
+    const uint32 upper = picked_bytes(bytes[TOP - 1], bytes[TOP], PAIR % 2 ? 0x7362 : 0x5140);
+    if constexpr (TOP == 1) {
+      return upper;
+    } else {  // the lowest byte repeats the next, far below what TF32 keeps
+      constexpr uint32 LOWER = 0x11 * (4 + PAIR % 2 * 2);
+      return Packed<uint32, 2>{{picked_bytes(upper, bytes[0], 0x1000 + LOWER), picked_bytes(upper, bytes[0], 0x3211 + LOWER)}};
+    }
+  }
+};
+
+template <class Code> constexpr bool IS_TABLE = false;
+template <class... Planes> constexpr bool IS_TABLE<Levels<Planes...>> = true;
+
 constexpr int STORED_ZEROS = -1024;
 
-// Weights that are (code - zero) * scale, with a scale for each BLOCK of a column.
+// Weights that are (code - zero) * scale, or Levels times a scale, with a scale for each BLOCK of a column.
 //
 //   codes   [groups, STEPS, loads, 32 threads, up to 4 words]. A thread's words hold its 16 pairs of codes, by part,
-//           then lower, then K. The two codes of a pair lie 16 bits apart.
+//           then lower, then K. The two codes of a pair lie 16 bits apart, but those of Levels side by side.
 //   scales  [groups, blocks, 8 columns]: the scale of that column and of the lower one, then any zeros of theirs.
-template <class Element, class Code, class Scale, int BITS, int STEPS, int BLOCK, int ZERO> struct EncodedWeights {
+//
+// If STAGGERED, a column's first block may be shorter, so an octet may lie in two. The scales then have one more block,
+// and after it an entry with the length of each column's first.
+template <class Element, class Code, class Scale, int BITS, int STEPS, int BLOCK, int ZERO, bool STAGGERED = false> struct EncodedWeights {
   const uint32* codes;
   const Scale* scales;
 
   using Decoded = Element;
-  static constexpr bool HAS_ZEROS = ZERO == STORED_ZEROS, IS_FLOAT = is_same<decltype(decode(Code{})), float>;
-  static constexpr int LOAD_WORDS = BITS < 4 ? BITS : 4, PAIRS_PER_WORD = 16 / BITS, BLOCKS = (STEPS * 64 + BLOCK - 1) / BLOCK;
-  static constexpr int SCALES = HAS_ZEROS ? 4 : 2, SCALE_WORDS = SCALES * sizeof(Scale) / 4, SCALE_PARTS = BLOCK % 64 ? 2 : 1;
+  static constexpr bool HAS_ZEROS = ZERO == STORED_ZEROS;
+  static constexpr int LOAD_WORDS = BITS < 4 ? BITS : 4, PAIRS_PER_WORD = 16 / BITS, BLOCKS = (STEPS * 64 + BLOCK - 1) / BLOCK + 2 * STAGGERED;
+  static constexpr int SCALES = HAS_ZEROS ? 4 : 2, SCALE_WORDS = SCALES * sizeof(Scale) / 4, SCALE_PARTS = BLOCK % 64 || STAGGERED ? 2 : 1;
+  // If STAGGERED, a part's scales are followed by the next block's, the first blocks' lengths, and its k modulo BLOCK.
+  static constexpr int LENGTH_WORDS = sizeof(Scale) / 2, PART_WORDS = STAGGERED ? 2 * SCALE_WORDS + LENGTH_WORDS + 1 : SCALE_WORDS;
 
-  struct Fragment { uint32 codes[BITS], scales[SCALE_PARTS][SCALE_WORDS]; };
+  struct Fragment { uint32 codes[BITS], scales[SCALE_PARTS][PART_WORDS]; };
 
   DEVICE void fetch(Fragment& fragment, int64 group, int64 step, int thread) const {
     const uint32* own_codes = codes + group * (STEPS * 32 * BITS) + thread * LOAD_WORDS;
@@ -114,6 +162,11 @@ template <class Element, class Code, class Scale, int BITS, int STEPS, int BLOCK
       const int64 block = 32 % BLOCK == 0 ? (2 * step + part) * (32 / BLOCK) + thread % 4 * 8 / BLOCK
                                           : uint32(64 * step + 32 * part + (BLOCK % 32 ? thread % 4 * 8 : 0)) / BLOCK;
       stream<SCALE_WORDS>(fragment.scales[part], own_scales + block * (8 * SCALES));
+      if constexpr (STAGGERED) {
+        stream<SCALE_WORDS>(fragment.scales[part] + SCALE_WORDS, own_scales + (block + 1) * (8 * SCALES));
+        stream<LENGTH_WORDS>(fragment.scales[part] + 2 * SCALE_WORDS, own_scales + (BLOCKS - 1) * (8 * SCALES));
+        fragment.scales[part][PART_WORDS - 1] = uint32(64 * step + 32 * part + thread % 4 * 8) % BLOCK;
+      }
     }
   }
 
@@ -122,13 +175,15 @@ template <class Element, class Code, class Scale, int BITS, int STEPS, int BLOCK
 #pragma unroll
     for (int i = 0; i < BITS / 2; ++i) fragment.codes[i] = is_second ? fragment.codes[BITS / 2 + i] : fragment.codes[i];
 #pragma unroll
-    for (int i = 0; i < SCALE_WORDS; ++i) fragment.scales[0][i] = is_second ? fragment.scales[SCALE_PARTS - 1][i] : fragment.scales[0][i];
+    for (int i = 0; i < PART_WORDS; ++i) fragment.scales[0][i] = is_second ? fragment.scales[SCALE_PARTS - 1][i] : fragment.scales[0][i];
     return fragment;
   }
 
-  // Two codes less a fixed zero, which float16 holds exactly.
-  template <int SHIFT> static DEVICE uint32 centred_pair(uint32 word) {
-    if constexpr (!IS_FLOAT) {  // set into the low bits of 1024, from which one multiply-add frees them
+  // Two codes less a fixed zero, which float16 holds exactly, or their levels.
+  template <int SHIFT> static DEVICE auto centred_pair(uint32 word) {
+    if constexpr (IS_TABLE<Code>) {
+      return Code::template pair<SHIFT / BITS>(word);
+    } else if constexpr (!is_same<decltype(decode(Code{})), float>) {  // set into the low bits of 1024, from which one multiply-add frees them
       constexpr int LOW = SHIFT % 8;
       const uint32 raised = masked_or(word >> (SHIFT - LOW), (((1u << BITS) - 1) << LOW) * 0x10001u, 0x64006400u);
       constexpr int OFFSET = (1024 >> LOW) + (HAS_ZEROS ? 0 : ZERO);
@@ -154,21 +209,35 @@ template <class Element, class Code, class Scale, int BITS, int STEPS, int BLOCK
     else return half_of<Scale>(words[i / 2], i % 2);
   }
 
+  // The scale (0) or the zero (2) of an octet's k-th weight.
+  static DEVICE float parameter_at(const uint32* words, int which, int lower, int k) {
+    const float own = parameter(words, which + lower);
+    if constexpr (!STAGGERED) {
+      return own;
+    } else {
+      const float left_in_block = parameter(words + 2 * SCALE_WORDS, lower) - float(words[PART_WORDS - 1]);
+      return k < left_in_block ? own : parameter(words + SCALE_WORDS, which + lower);
+    }
+  }
+
+  static DEVICE float item_of(uint32 pair, int i) { return half_of<float16>(pair, i); }
+  static DEVICE float item_of(const Packed<uint32, 2>& pair, int i) { return bit_cast<float>(pair.items[i]); }
+
   template <int PAIR = 0> static DEVICE void decode_pairs(Octet<Element>& octet, const Fragment& fragment, int part, int lower) {
     const uint32* parameters = fragment.scales[part % SCALE_PARTS];
     uint32 word = fragment.codes[(8 * part + 4 * lower + PAIR) / PAIRS_PER_WORD];
     if (BITS == 2) word >>= 8 * lower;
-    uint32 pair = centred_pair<PAIR % PAIRS_PER_WORD * BITS>(word);
-    if constexpr (is_same<Element, float16> && is_same<Scale, float16>) {
+    auto pair = centred_pair<PAIR % PAIRS_PER_WORD * BITS>(word);
+    if constexpr (is_same<Element, float16> && is_same<Scale, float16> && !STAGGERED) {
       if constexpr (HAS_ZEROS) pair = pair_fma(both_halves(parameters[1], lower), NEGATIVE_PAIR<1>, pair);
       octet.items[PAIR] = pair_product(pair, both_halves(parameters[0], lower));
     } else {
       float weights[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        weights[i] = half_of<float16>(pair, i);
-        if constexpr (HAS_ZEROS) weights[i] -= parameter(parameters, 2 + lower);
-        weights[i] *= parameter(parameters, lower);
+        weights[i] = item_of(pair, i);
+        if constexpr (HAS_ZEROS) weights[i] -= parameter_at(parameters, 2, lower, 2 * PAIR + i);
+        weights[i] *= parameter_at(parameters, 0, lower, 2 * PAIR + i);
         if constexpr (is_same<Element, float>) octet.items[2 * PAIR + i] = rounded_to_tf32(weights[i]);
       }
       if constexpr (!is_same<Element, float>) octet.items[PAIR] = encode_pair<Element>(weights[0], weights[1]);

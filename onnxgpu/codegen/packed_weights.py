@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.product import OperandForm, Packing, Product
 from onnxgpu.codegen.writer import Block
-from onnxgpu.ir.dtypes import DType
+from onnxgpu.ir.dtypes import FLOAT32, DType
 from onnxgpu.ir.expr import Expr, index, variable
 from onnxgpu.ir.tensor import Index, Tensor
 
@@ -24,6 +26,17 @@ class Encoding:
     code_type: DType  # unsigned, or a float
     block: int
     zero: int | None  # if None, each scale has one beside it
+    levels: tuple[float, ...]  # if there are any, a code stands for one of them
+    is_staggered: bool  # whether blocks start at a different place in each column
+
+    def code_name(self, element: DType) -> str:
+        """Returns the C++ type of a code. That of a table lists up to three of the levels' bytes, lowest first."""
+        if not self.levels:
+            return cpp.storage_type(self.code_type)
+        values = np.array(self.levels, "<f4" if element is FLOAT32 else "<f2")
+        planes = values.view(np.uint8).reshape(len(values), -1).T[-3:].copy().view("<u4")
+        names = (f"BytePlane<{', '.join(f'{word:#x}u' for word in plane)}>" for plane in planes)
+        return f"Levels<{', '.join(names)}>"
 
 
 @dataclass(frozen=True)
@@ -52,15 +65,18 @@ class PackedWeights:
             return 16
         scales = self.tensors[1]
         words = int(scales.shape[-1]) * scales.dtype.itemsize // 4
+        if self.encoding.is_staggered:
+            return self.encoding.code_type.bits + 2 * (2 * words + scales.dtype.itemsize // 2 + 1)
         return self.encoding.code_type.bits + words * (1 if self.encoding.block % FRAGMENT_K == 0 else 2)
 
     def type_name(self, element: DType) -> str:
         """Returns the C++ type that fetches its fragments and decodes them to `element`."""
         if (encoding := self.encoding) is None:
             return f"PlainWeights<{cpp.storage_type(element)}, {self.columns}>"
-        types = ", ".join(map(cpp.storage_type, (element, encoding.code_type, self.tensors[1].dtype)))
+        types = f"{cpp.storage_type(element)}, {encoding.code_name(element)}, {cpp.storage_type(self.tensors[1].dtype)}"
         zero = "STORED_ZEROS" if encoding.zero is None else encoding.zero
-        return f"EncodedWeights<{types}, {encoding.code_type.bits}, {self.steps}, {encoding.block}, {zero}>"
+        sizes = f"{encoding.code_type.bits}, {self.steps}, {encoding.block}"
+        return f"EncodedWeights<{types}, {sizes}, {zero}{', true' * encoding.is_staggered}>"
 
 
 class PackedProduct(Product):

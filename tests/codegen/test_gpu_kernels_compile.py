@@ -10,6 +10,7 @@ from onnxgpu.codegen.backends.mma.gemm import MmaGemm
 from onnxgpu.devices.toolchain.compilers import Nvrtc
 from onnxgpu.executor.timing import probed
 from onnxgpu.planner.planner import size_name
+from tests.codegen.test_level_tables import bnb4
 from tests.codegen.test_packed_weights import FORMS, gated_mlp, n_bits, plain
 from tests.codegen.test_products import convolution, linear
 from tests.planner.test_attention import heads, masked_attention
@@ -109,6 +110,9 @@ def test_the_tiles_that_large_layers_get(build):
         (lambda: n_bits(4096, 256, 1024), "sm_90a"),
         (lambda: n_bits(4096, 256, 1024, np.float32, bits=8, zeros="float"), "sm_90a"),
         (lambda: FORMS["e4m3"](300), "sm_89"),
+        (lambda: bnb4(1, 1024, 1024), "sm_75"),
+        (lambda: bnb4(300, 250, 256, ml_dtypes.bfloat16), "sm_86"),
+        (lambda: bnb4(4096, 250, 1024, np.float32), "sm_90a"),
     ],
 )
 def test_the_kernels_for_packed_weights(build, arch):

@@ -10,6 +10,7 @@ from onnxgpu.codegen.backends.portable.attention import PortableAttention
 from onnxgpu.codegen.backends.portable.gemm import Tile as PortableTile
 from tests.codegen.test_byte_products import float8_product, requantised
 from tests.codegen.test_direct_convolutions import CHAINS, in_teams, such_that
+from tests.codegen.test_level_tables import bnb4
 from tests.codegen.test_packed_weights import gated_mlp, n_bits, plain
 from tests.codegen.test_products import convolution, linear
 from tests.codegen.test_shared_rows import group_norm
@@ -126,6 +127,7 @@ def _few_rows():
     free = {"dynamic": ["rows"]}
     return [
         Case("mma (few rows)", *n_bits(3, 600, 67, zeros="packed"), tile=FewRowsTile(2, 4, 2, True)),
+        Case("mma (few rows), mma (levels), mma (staggered)", *bnb4(3, 255, 67, block=16)),
         Case("mma (few rows)", *plain(11, 250, 67), free),
         Case("mma (prologue), mma (pairs)", *gated_mlp(3, "layer", width=131), free),
     ]
@@ -144,7 +146,8 @@ def _epilogues(tier):
 def _encoded(tier):
     """More steps than the ring or the decoder's registers hold."""
     builds = n_bits(150, 600, 72, zeros="packed"), n_bits(70, 200, 131, np.float32, bits=8)
-    return [Case(f"{tier} (encoded)", *build, {"tier": tier}) for build in builds]
+    cases = [Case(f"{tier} (encoded)", *build, {"tier": tier}) for build in builds]
+    return [*cases, Case(f"{tier} (levels), {tier} (staggered)", *bnb4(40, 191, 24, np.float32), {"tier": tier})]
 
 
 def _integers(depth):
@@ -168,6 +171,7 @@ def _turing():
         Case("turing (unaligned rows)", *linear(70, 72, 131, HALF), options),
         Case("turing (few rows)", *n_bits(3, 600, 67, zeros="packed"), options),
         Case("turing (encoded)", *n_bits(150, 600, 72, zeros="packed"), options),
+        Case("turing (levels), turing (staggered)", *bnb4(40, 191, 24), options),
         Case("attention (turing)", *_attention(1, 2, 70, 133, 20), options, MmaAttentionTile(4, 1, 32)),
         Case("attention (turing), attention (decode)", *_attention(1, 2, 1, 333, 24), options),
     ]

@@ -25,6 +25,8 @@ VARIANTS = {
     "row sums": ("wgmma mma turing", r"row_sum0"),
     "pairs": ("wgmma mma turing", r"sums\[2 \* \w+ \+ 1\]"),
     "encoded": ("wgmma mma turing", r"EncodedWeights<"),
+    "levels": ("wgmma mma turing", r"Levels<"),
+    "staggered": ("wgmma mma turing", r"EncodedWeights<.*, true>"),
     "warps along K": ("mma turing direct", r"WARPS_K = [2-8];"),
     "splits": ("mma turing portable", r"Index first_(step|k)\(Index batch\) \{\n *const"),
     "computed input": ("direct", r"COMPUTES_A = true"),

@@ -11,8 +11,6 @@ from onnxgpu.ir import products, views
 from onnxgpu.ir.build import constant, full, generate, stored
 from onnxgpu.ir.dtypes import FLOAT32, INDEX, INT8, INT32, UINT8
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.quantized_weights import as_quantized
-from onnxgpu.ir.regrouping import regrouped
 from onnxgpu.ir.scalar import where
 from onnxgpu.ir.sizes import ceil_div, product
 from onnxgpu.ir.tensor import Tensor
@@ -150,22 +148,16 @@ def _rows_of(x: Tensor, what: str, rows: int, length: int) -> Tensor:
     return views.reshape(x, (rows, length))
 
 
-def _unpacked_at_each_run(weights: Tensor) -> Tensor:
-    """Stores the weights in scratch memory that the next layer reuses. As a constant, they would be folded and kept."""
-    weights.is_constant = False
-    return stored(weights)
-
-
 def product_with_packed(
     a: Tensor, columns: int, depth: int, weight: Callable[[Expr, Expr], Expr], per_byte: int
 ) -> Tensor:
-    """Returns the product with weight(column, k), which the planner keeps packed if it knows the encoding."""
+    """Returns the product with weight(column, k). The planner keeps constant weights packed, but not an input's."""
     matrix = generate((depth, columns), lambda k, n: weight(n, k))
-    if (as_quantized(matrix) or regrouped(matrix)) and not a.is_constant:
+    if matrix.is_constant:
         return products.matmul(a, matrix)
     if product(a.shape[:-1]) <= FEW_ROWS:
         return products.product_by_bytes(a, columns, weight, per_byte, a.dtype)
-    return products.matmul(a, views.transpose(_unpacked_at_each_run(generate((columns, depth), weight)), (1, 0)))
+    return products.matmul(a, views.transpose(stored(generate((columns, depth), weight)), (1, 0)))
 
 
 @microsoft_op(

@@ -13,6 +13,7 @@ from onnxgpu.ir.build import generate
 from onnxgpu.ir.dtypes import INDEX
 from onnxgpu.ir.expr import TRUE, Expr, held
 from onnxgpu.ir.products import matmul
+from onnxgpu.ir.quantized_weights import as_quantized
 from onnxgpu.ir.sizes import flatten, same
 from onnxgpu.ir.tensor import Map, MatMul, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, loads_in, rebuild, substitute
@@ -153,7 +154,9 @@ def merge_projections(graph: SegmentGraph) -> None:
     siblings = defaultdict(list)
     for product in _projections(graph):
         if product.b.shape[1] % _COLUMN_MULTIPLE == 0:
-            siblings[product.a[product.a.variables], product.a.extents, product.outputs[0].dtype].append(product)
+            a, quantized = product.a, as_quantized(product.b)
+            form = quantized.form if quantized else None  # a join of different forms would be held unpacked
+            siblings[a[a.variables], a.extents, product.outputs[0].dtype, form].append(product)
     merger = _Merger(graph)
     for products in siblings.values():
         if len(products) > 1:

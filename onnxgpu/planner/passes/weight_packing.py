@@ -11,7 +11,7 @@ from onnxgpu.codegen.product import Packing, k_bytes_for
 from onnxgpu.ir import scalar
 from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT32, DType
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.quantized_weights import OCTET, QuantizedWeights, is_exact_in, unsigned_type
 from onnxgpu.ir.sizes import ceil_div, round_up, unflatten
 from onnxgpu.ir.tensor import Layout, Tensor
@@ -20,6 +20,7 @@ from onnxgpu.planner.passes.tied_weights import note_packed, note_packed_codes
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 WIDE = 64  # columns, from which writing unaligned rows takes much of a product's time
+_LONGEST_NARROW_BLOCK = 256  # within which both 16-bit floats hold every position
 
 
 def as_element(x: Tensor, element: DType) -> Tensor:
@@ -91,13 +92,17 @@ def _packed_codes(graph: SegmentGraph, weights: QuantizedWeights, packing: Packi
     else:
         code = weights.code.cast(INT32) + _bias(code_type)
 
+    def shift(slot: Expr | int, half: Expr | int) -> Expr:
+        """Returns where a code of a pair lies in its word. Those of a table are in the order of K."""
+        return scalar.to_expr((2 * slot + half) * bits if weights.levels else 16 * half + slot * bits).cast(UINT32)
+
     def word(group: Expr, step: Expr, load: Expr, thread: Expr, within: Expr) -> Expr:
         fields = []
         for slot, half in itertools.product(range(pairs), range(2)):
             part, lower, pair = unflatten((load * 4 + within) * pairs + slot, (2, 2, 4))
             k = step * FRAGMENT_K + part * 32 + thread % 4 * OCTET + pair * 2 + half
             place = group * FRAGMENT_N + lower * 8 + thread // 4
-            fields.append(_at_place(weights, packing, code, k, place).cast(UINT32) << 16 * half + slot * bits)
+            fields.append(_at_place(weights, packing, code, k, place).cast(UINT32) << shift(slot, half))
         return functools.reduce(Expr.__or__, fields)
 
     codes = stored(generate((groups, packing.steps_per_tap, ceil_div(bits, 4), 32, min(bits, 4)), word), Layout())
@@ -106,8 +111,7 @@ def _packed_codes(graph: SegmentGraph, weights: QuantizedWeights, packing: Packi
         step, part, thread, pair, half = unflatten(k, (packing.steps_per_tap, 2, 4, 4, 2))
         group, lower, row = unflatten(packing.place_of(column), (groups, 2, 8))
         load, within, slot = unflatten(part * 8 + lower * 4 + pair, (codes.shape[2], codes.shape[4], pairs))
-        shift = (16 * half + slot * bits).cast(UINT32)
-        return (codes[group, step, load, row * 4 + thread, within] >> shift) & (1 << bits) - 1
+        return (codes[group, step, load, row * 4 + thread, within] >> shift(slot, half)) & (1 << bits) - 1
 
     note_packed_codes(graph, weights, unpacked)
     return codes
@@ -119,13 +123,19 @@ def _packed_scales(weights: QuantizedWeights, packing: Packing, groups: int, enc
     if encoding.zero is None:
         fields.append(zero + bias if bias else zero)
         types = [x for x in types if not bias or (x is FLOAT16 and is_exact_in(zero, x, whole=True))]
+    blocks = ceil_div(packing.steps_per_tap * FRAGMENT_K, encoding.block)
+    if encoding.is_staggered:  # a column reaches into one more block, and a last entry says where its first one ends
+        blocks, types = blocks + 2, types if encoding.block <= _LONGEST_NARROW_BLOCK else []
 
     def parameter(group: Expr, block: Expr, row: Expr, which: Expr) -> Expr:
-        k, place = block * encoding.block, group * FRAGMENT_N + which % 2 * 8 + row
-        values = [_at_place(weights, packing, x, k, place) for x in fields]
-        return scalar.select(which // 2, values).narrow(types[0] if types else FLOAT32)
+        place = group * FRAGMENT_N + which % 2 * 8 + row
+        lead = _at_place(weights, packing, weights.lead, ZERO, place)
+        k = scalar.maximum(block * encoding.block - lead, 0)
+        value = scalar.select(which // 2, [_at_place(weights, packing, x, k, place) for x in fields])
+        if encoding.is_staggered:
+            value = scalar.where(block < blocks - 1, value, (encoding.block - lead).cast(FLOAT32))
+        return value.narrow(types[0] if types else FLOAT32)
 
-    blocks = ceil_div(packing.steps_per_tap * FRAGMENT_K, encoding.block)
     return stored(generate((groups, blocks, 8, 2 * len(fields)), parameter), Layout())
 
 
@@ -137,8 +147,10 @@ def pack_codes(graph: SegmentGraph, weights: QuantizedWeights, element: DType, r
     is_fixed = zero.is_const and is_exact_in(zero, FLOAT16, whole=True) and not (code_type.is_float and zero.attr)
     encoding = Encoding(
         code_type if code_type.is_float else unsigned_type(code_type),
-        packing.steps_per_tap * FRAGMENT_K if weights.block >= depth else weights.block,
+        packing.steps_per_tap * FRAGMENT_K if weights.block >= depth and not weights.is_staggered else weights.block,
         int(zero.attr) + _bias(code_type) if is_fixed else None,
+        weights.levels,
+        weights.is_staggered,
     )
     tensors = _packed_codes(graph, weights, packing, groups), _packed_scales(weights, packing, groups, encoding)
     return PackedWeights(tensors, packing, encoding)

@@ -111,11 +111,12 @@ def float8_product(b):
 
 
 def _linear_layers(b, x):
-    """A function that multiplies by new weights, always of one shape and one form: plain, in bits, or dequantised."""
+    """A function that multiplies by new weights, always of one shape and one form: plain, or quantised in some way."""
     depth, columns, dtype = b.shape(x)[-1], columns_for(b, x), b.dtype(x)
     require(isinstance(depth, int))
     bits, block, has_zeros = b.random.choice([2, 4, 4, 8]), b.random.choice([16, 32, 128]), b.chance(0.5)
     blocks, byte, is_blocked = -(-depth // block), b.random.choice(BYTES), b.chance(0.5)
+    quant_type = b.random.randint(0, 1)
 
     def plain(x):
         return b.add("MatMul", x, b.fresh([depth, columns], dtype, scale=depth**-0.5, is_weight=True))
@@ -127,6 +128,12 @@ def _linear_layers(b, x):
         sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
         return b.add("MatMulNBits", x, codes, scales, *zeros, domain="com.microsoft", **sizes)
 
+    def in_levels(x):
+        codes = _bytes(b, [(columns * depth + 1) // 2], np.uint8, is_weight=True)
+        scales = b.fresh([-(-columns * depth // block)], dtype, scale=2 * depth**-0.5, is_weight=True)
+        sizes = {"K": depth, "N": columns, "quant_type": quant_type, "block_size": block}
+        return b.add("MatMulBnb4", x, codes, scales, domain="com.microsoft", **sizes)
+
     def dequantised(x):
         shape, where = ([columns, blocks], {"axis": 1, "block_size": block}) if is_blocked else ([columns], {"axis": 0})
         codes, scales = _bytes(b, [columns, depth], byte, is_weight=True), depth**-0.5 / 100
@@ -134,7 +141,7 @@ def _linear_layers(b, x):
         weights = b.add("DequantizeLinear", codes, *parameters, is_pooled=False, **where)
         return b.add("MatMul", x, b.add("Transpose", weights, is_pooled=False))
 
-    return b.random.choice([plain, in_bits, in_bits, dequantised])
+    return b.random.choice([plain, in_bits, in_bits, in_levels, dequantised])
 
 
 @step("quantised", 2)
