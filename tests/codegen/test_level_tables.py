@@ -2,9 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import onnxgpu
+from onnxgpu.ops.quantization.packed import FORMATS
 from onnxgpu.planner.planner import size_name
 from tests.codegen.test_packed_weights import (
     BRAIN,
@@ -148,6 +150,19 @@ def test_integers_whose_blocks_run_on_across_columns(device, tensor_cores):
     nodes = [node("DequantizeLinear", "w s z", "d", axis=0, block_size=64), node("Reshape", "d to", "m")]
     nodes += [node("Gemm", "x m", "p", transB=1)]
     check_kernel(*with_epilogue(nodes, constants, 3, 75, 24, HALF), device, "STORED_ZEROS, true>")
+
+
+@pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="the operator is newer than this onnx")
+@pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "mxfp4", "nvfp4"])
+def test_blocks_of_gguf(device, tensor_cores, name):
+    elements, nbytes, _ = FORMATS[f"gguf:{name}"]
+    blocks = draw(5).integers(0, 256, (16 * 128 // elements, nbytes), np.uint8)
+    scale = {"mxfp4": [121], "nvfp4": [8, 10, 12, 14]}.get(name, HALF([0.002]).view(np.uint8))
+    blocks[:, : len(scale)] = scale
+    nodes = [node("DequantizePacked", "w", "d", format=f"gguf:{name}", shape=[16, 128])]
+    nodes += [node("Gemm", "x d", "p", transB=1)]
+    layer = with_epilogue(nodes, {"w": blocks.ravel()}, 3, 128, 16, np.float32, opset=29)
+    check_kernel(*layer, device, "EncodedWeights<")
 
 
 @pytest.mark.parametrize(("quant_type", "launches"), [(NF4, 1), (FP4, 2)])

@@ -30,6 +30,11 @@ def _real(x: Expr) -> Expr:
     return x.cast(FLOAT32)
 
 
+def _centred(code: Expr, zero: int) -> Expr:
+    """Returns a code less its zero, in the form in which products keep their weights quantised."""
+    return _real(code.cast(UINT8)) - zero
+
+
 def _as_half(word: Expr) -> Expr:
     return _real(scalar.bitcast(word.cast(UINT16), FLOAT16))
 
@@ -206,10 +211,10 @@ def _iq1_m(block: _Block, j: Expr) -> Expr:
 # Name -> a block's elements, its bytes, and its decoder.
 FORMATS: dict[str, tuple[int, int, Callable[[_Block, Expr], Expr]]] = {
     "gguf:q1_0": (128, 18, lambda b, j: where(b.field(2, j, 1).eq(1), b.half(0), -b.half(0))),
-    "gguf:q2_0": (64, 18, lambda b, j: b.half(0) * _real(b.field(2, j, 2) - 1)),
-    "gguf:q4_0": (32, 18, lambda b, j: b.half(0) * _real(b.field(2, j, 4, 16) - 8)),
+    "gguf:q2_0": (64, 18, lambda b, j: b.half(0) * _centred(b.field(2, j, 2), 1)),
+    "gguf:q4_0": (32, 18, lambda b, j: b.half(0) * _centred(b.field(2, j, 4, 16), 8)),
     "gguf:q4_1": (32, 20, lambda b, j: b.half(0) * _real(b.field(4, j, 4, 16)) + b.half(2)),
-    "gguf:q5_0": (32, 22, lambda b, j: b.half(0) * _real(_five_bits(b, 2, j) - 16)),
+    "gguf:q5_0": (32, 22, lambda b, j: b.half(0) * _centred(_five_bits(b, 2, j), 16)),
     "gguf:q5_1": (32, 24, lambda b, j: b.half(0) * _real(_five_bits(b, 4, j)) + b.half(2)),
     "gguf:q8_0": (32, 34, lambda b, j: b.half(0) * b.signed(2 + j)),
     "gguf:q8_1": (32, 36, lambda b, j: b.half(0) * b.signed(4 + j)),
@@ -233,7 +238,7 @@ FORMATS: dict[str, tuple[int, int, Callable[[_Block, Expr], Expr]]] = {
     "gguf:iq4_nl": (32, 18, lambda b, j: b.half(0) * _nonlinear(b.field(2, j, 4, 16))),
     "gguf:iq4_xs": (256, 136, _iq4_xs),
     "gguf:tq1_0": (256, 54, _tq1_0),
-    "gguf:tq2_0": (256, 66, lambda b, j: b.half(64) * _real(b.field(0, j, 2, 32) - 1)),
+    "gguf:tq2_0": (256, 66, lambda b, j: b.half(64) * _centred(b.field(0, j, 2, 32), 1)),
     "gguf:mxfp4": (32, 17, _mxfp4),
     "gguf:nvfp4": (64, 36, _nvfp4),
 }
