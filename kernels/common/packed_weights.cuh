@@ -11,10 +11,11 @@
 template <class Element> using Octet = Packed<uint32, 2 * sizeof(Element)>;
 
 // Weights are read once, so they pass the L1 cache by. This is no ld.global.nc, which the compiler may move past a wait.
+// L2 fetches the whole line, whose other half the next load wants.
 template <int WORDS> DEVICE void stream(uint32* words, const void* from) {
 #ifdef __CUDACC_RTC__
   if constexpr (WORDS == 4)
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
   else if constexpr (WORDS == 2) asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
   else asm volatile("ld.global.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));

@@ -12,11 +12,10 @@ template <class Bits, int EXPONENT, int MANTISSA, int BIAS, Specials SPECIALS> s
   DEVICE float value() const {
 #if __CUDA_ARCH__ >= 890
     if constexpr (EXPONENT + MANTISSA == 7 && SPECIALS != Specials::nan_is_negative_zero) {
-      float x;
-      uint32 halves = bits << 8;  // e5m2 is the upper byte of a float16
+      uint32 x, halves = bits << 8;  // e5m2 is the upper byte of a float16
       if constexpr (EXPONENT == 4) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16(bits)));
-      asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(uint16(halves)));
-      return x;
+      asm("cvt.f32.f16 %0, %1;" : "=r"(x) : "h"(uint16(halves)));
+      return bit_cast<float>(x | uint32(bits) << 24 & 0x80000000u);  // the conversions drop a NaN's sign
     }
 #endif
     const uint32 magnitude = bits & (SIGN - 1), sign = bits & SIGN ? 0x80000000u : 0;

@@ -142,8 +142,8 @@ struct WarpWeights {
 
 // Passes each vector from the threads that compute it to all blocks. The vectors take the two buffers in turn.
 //
-// No barrier says that a buffer or `partials` may be overwritten. A vector is complete only when every block has sent its
-// share, and a block does that only after it has read both for the vector before.
+// No barrier says that a buffer may be overwritten. A vector is complete only when every block has sent its share, and a
+// block does that only after it has read the vector before.
 struct Exchange {
   SharedMemory& memory;
   const int rank, rows;
@@ -189,8 +189,8 @@ struct Exchange {
   }
 
   template <int FIRST, int LAST> DEVICE void receive_and_multiply(const WarpWeights& own) {
+    __syncthreads();  // all have read `partials`
     if constexpr (CLUSTER > 1) wait_phase(shared_address(memory.filled + buffer()), received >> 1 & 1);
-    else __syncthreads();
     own.multiply<FIRST, LAST>(memory, buffer());
     __syncthreads();
     if constexpr (CLUSTER > 1)

@@ -103,6 +103,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     wait_phase(round.empty(), round.phase() ^ 1);
     if (Operands::HAS_RANGE && lane < WARPS) round.job().clear[lane] = clear;
     if (lane == 0) round.job().batch = batch, round.job().first_row = first_row, round.job().visible = visible;
+    if (lane < WARPS) arrive(round.full());  // each for what it has written
     __syncwarp();
     if (is_elected()) {
       arrive_expecting(round.full(), batch >= 0 ? QUERY_BYTES : 0);
@@ -339,7 +340,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaT
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 0 && is_elected()) {
       for (uint32 i = 0; i < STAGES; ++i) barrier_init(Cursor{i}.full(), 1), barrier_init(Cursor{i}.empty(), WARPS);
-      for (uint32 i = 0; i < QUERY_STAGES; ++i) barrier_init(Round{i}.full(), 1), barrier_init(Round{i}.empty(), WARPS);
+      for (uint32 i = 0; i < QUERY_STAGES; ++i) barrier_init(Round{i}.full(), WARPS + 1), barrier_init(Round{i}.empty(), WARPS);
       if (Operands::HAS_DEAD_VALUES) barrier_init(shared_address(&board().values_landed), 1);
       publish_barriers();
     }

@@ -138,12 +138,12 @@ def k_bytes_for(channels: Dim, element: DType) -> int:
     return next((width for width in (128, 64) if -nbytes % width <= nbytes // 3), 32)
 
 
-def typical(context: CodegenContext, extent: Expr) -> int:
+def typical(context: CodegenContext, extent: Expr, least_limit: int = 64) -> int:
     """Returns a size to choose tiles by. A symbolic one stands for a range, whose ends become guards."""
     size = context.assumptions.size(extent)
     if isinstance(size, int):
         return size
-    limits = 64, 256, 1024, 4096, 16384
+    limits = (limit for limit in (64, 256, 1024, 4096, 16384) if limit >= least_limit)
     return next((limit // 2 for limit in limits if is_small(size, limit)), max(current(size), 32768))
 
 

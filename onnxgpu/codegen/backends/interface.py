@@ -164,6 +164,11 @@ class AttentionGenerator(Generator[Tile]):
         unit = algebra.content(self.key_range[0])
         return variable(f"(live.first / {unit})", blocks_for(self.keys, unit)) * unit
 
+    @property
+    def typical_keys(self) -> int:
+        """The number of keys to choose tiles by. Short sequences share a plan, as no tile gains much on them."""
+        return typical(self.context, self.keys, least_limit=256)
+
     def divides_keys(self, step: int) -> bool:
         """Returns whether the template's keys are always a whole number of such steps."""
         return all(algebra.content(x) % step == 0 for x in self.key_range or (self.keys,))

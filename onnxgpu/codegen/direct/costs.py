@@ -10,7 +10,6 @@ from onnxgpu.codegen.direct.tiles import SLAB, Geometry, Tile, Workload, ceil_di
 from onnxgpu.plan import rates
 from onnxgpu.plan.options import Target
 
-MARGIN = 1200  # by which short launches that fill the GPU have been slower than their estimates
 _CACHED_BYTES = 24 << 20
 _SHORTEST_KERNEL = 900  # that a launch's time includes
 
@@ -164,8 +163,3 @@ def cycles(work: Workload, tile: Tile) -> float:
         total += COSTS.no_room
     streaming = _streaming(target, work.input_bytes + ending.all_bytes)
     return rates.launch_cycles(target) - _SHORTEST_KERNEL + _overlapped(total, streaming)
-
-
-def margin(work: Workload, tile: Tile) -> float:
-    """Returns what the kernel must be expected to save before it takes the place of others."""
-    return MARGIN * min(1, 0.2 + 2 * Geometry(work, tile).all_tiles / work.target.multiprocessors)

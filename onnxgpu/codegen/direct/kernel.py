@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen import backends, cpp, rows
-from onnxgpu.codegen.direct import costs, resources, search
+from onnxgpu.codegen.direct import resources, search
 from onnxgpu.codegen.direct.followers import ORIGIN, ChannelTotals, SlidingWindow, axis_constants, last_two
 from onnxgpu.codegen.direct.operands import Operands, operations_in
 from onnxgpu.codegen.direct.tiles import Axis, Finishing, Geometry, Tile, WindowWork, Workload, ceil_div
@@ -146,7 +146,7 @@ class DirectConv:
 
     def cycles(self) -> float:
         """Returns a cautious estimate of the best tile's time."""
-        return next((time + costs.margin(self.work, tile) for time, tile in self._timed_tiles()), math.inf)
+        return next((time for time, _ in self._timed_tiles()), math.inf)
 
     def tiles(self) -> list[Tile]:
         return [tile for _, tile in self._timed_tiles()]

@@ -13,7 +13,6 @@ from onnxgpu.codegen.backends.mma.attention import ChunkedAttention
 from onnxgpu.codegen.backends.wgmma import tma_attention
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
 from onnxgpu.codegen.pointwise import blocks_for
-from onnxgpu.codegen.product import typical
 from onnxgpu.codegen.structs import define_struct
 from onnxgpu.codegen.writer import KernelWriter
 from onnxgpu.plan.data import Launch
@@ -84,7 +83,7 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
         has_clear_keys = bool(self._with_tma.operands.clear)
         if self._with_tma.waits_for_mask and not has_clear_keys:
             return False
-        width, steps = self.unit * (self.key_chunks + self.value_chunks), -(-typical(self.context, self.keys) // 64)
+        width, steps = self.unit * (self.key_chunks + self.value_chunks), -(-self.typical_keys // 64)
         blocks = self.heads * -(-self.queries // 64) / self.context.options.target.multiprocessors
         throughput = blocks * (steps * _STEP_TIME * (0.25 + width / 170) + _BLOCK_TIME)
         latency = steps * _LONE_STEP_TIME * (0.75 + width / 512) + _BLOCK_TIME

@@ -118,7 +118,7 @@ class TmaAttention(AttentionGenerator[Tile]):
         )
 
     def _steps(self, tile: Tile) -> int:
-        return -(-typical(self.context, self.keys) // tile.keys)
+        return -(-self.typical_keys // tile.keys)
 
     def _is_hopeful(self, tile: Tile) -> bool:
         """Returns whether to take the shorter softmax, which overlaps only other warpgroups' products."""
