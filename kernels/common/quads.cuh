@@ -1,5 +1,6 @@
 // What a GEMM keeps for one row of an epilogue that may sum along it. Four adjacent threads, a quad, have each band of
 // a row, and share that work. So the whole warp must make every call, and a quad with the same row and band.
+// A thread past the last column has a share of its row's sums too. A row past the end repeats the last.
 #pragma once
 #include "scalar.cuh"
 
@@ -22,11 +23,14 @@ template <class Epilogue> struct EpilogueRow<Epilogue, true> {
   typename Epilogue::RowParts parts;
   typename Epilogue::RowValues row;
 
+  static DEVICE Index inside(Epilogue& epilogue, Index m) { return op_min<Index>(m, epilogue.rows() - 1); }
+
   DEVICE void fetch(Epilogue& epilogue, Index batch, Index m) {
-    if (Epilogue::FETCHES_AHEAD) parts = epilogue.fetch_row(batch, m);
+    if (Epilogue::FETCHES_AHEAD) parts = epilogue.fetch_row(batch, inside(epilogue, m));
   }
 
   DEVICE void sum(Epilogue& epilogue, Index batch, Index m) {
+    m = inside(epilogue, m);
     row = epilogue.sum_row(batch, m, Epilogue::FETCHES_AHEAD ? parts : epilogue.fetch_row(batch, m));
   }
 

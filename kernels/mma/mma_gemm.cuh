@@ -64,14 +64,14 @@ template <class Tile, class Operands, class Epilogue> struct MmaGemm {
 
     DEVICE void fetch_rows(EpilogueRow<Epilogue> (&rows)[OWN_ROWS]) {
 #pragma unroll
-      for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, batch, live_row(r));
+      for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, batch, row(r));
     }
 
     DEVICE void sum_rows(EpilogueRow<Epilogue> (&rows)[OWN_ROWS]) {
 #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) {
-        if (!Tile::FETCHES_ROWS_EARLY) rows[r].fetch(epilogue, batch, live_row(r));
-        rows[r].sum(epilogue, batch, live_row(r));
+        if (!Tile::FETCHES_ROWS_EARLY) rows[r].fetch(epilogue, batch, row(r));
+        rows[r].sum(epilogue, batch, row(r));
       }
     }
   };

@@ -209,10 +209,10 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
     EpilogueRow<Epilogue> rows[OWN_ROWS];
     auto sum_rows = [&] {
 #pragma unroll
-      for (int r = 0; r < OWN_ROWS; ++r) rows[r].sum(epilogue, tile.batch, has_row(r) ? row(r) : 0);
+      for (int r = 0; r < OWN_ROWS; ++r) rows[r].sum(epilogue, tile.batch, row(r));
     };
 #pragma unroll
-    for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, tile.batch, has_row(r) ? row(r) : 0);
+    for (int r = 0; r < OWN_ROWS; ++r) rows[r].fetch(epilogue, tile.batch, row(r));
 #pragma unroll
     for (int band = 0; band < EARLY; ++band) fetch(band);
 #pragma unroll
@@ -264,11 +264,11 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
       is_live[i] = slot < OWNED_VECTORS && rows[i] < epilogue.rows() && vectors[i] * LANES < epilogue.columns();
       columns[i] = epilogue.fetch_columns(tile.batch, is_live[i] ? vectors[i] : 0);
       elements[i] = epilogue.fetch_elements(tile.batch, is_live[i] ? rows[i] : 0, is_live[i] ? vectors[i] : 0);
-      own_rows[i].fetch(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
+      own_rows[i].fetch(epilogue, tile.batch, rows[i]);
     }
     auto sum_rows = [&] {
 #pragma unroll
-      for (int i = 0; i < PER_THREAD; ++i) own_rows[i].sum(epilogue, tile.batch, is_live[i] ? rows[i] : 0);
+      for (int i = 0; i < PER_THREAD; ++i) own_rows[i].sum(epilogue, tile.batch, rows[i]);
     };
     if (!Tile::SUMS_LATE) sum_rows();
 

@@ -81,14 +81,36 @@ def test_tiles_that_the_result_does_not_fill(device, hopper, use_tile, tile):
     assert check(model, feeds, device, TOLERANCE, precision="tf32", tier=tier).launches == 5
 
 
+def check_a_part_of_a_band(device, tile, rows, columns):
+    """The last band is partly past the end, and the rows differ in size, so that no other row's sums will do."""
+    layers = Layers(rows, 544)
+    layers.feeds["x"] *= (1 + np.arange(rows, dtype=HALF) % 7)[:, None]
+    model, feeds = layers.model(layers.linear(layers.norm(layers.linear("x", 544, 544)), 544, columns))
+    tier = "mma" if isinstance(tile, MmaTile) else None
+    assert check(model, feeds, device, TOLERANCE, precision="tf32", tier=tier).launches == 2
+
+
+@pytest.mark.parametrize(
+    ("tile", "columns"),
+    [
+        (WgmmaTile(1, 1, 32, split_k=2, blocks_per_sm=2), 40),
+        pytest.param(WgmmaTile(1, 1, 96, split_k=4, blocks_per_sm=2), 80, marks=pytest.mark.slow),
+        pytest.param(WgmmaTile(1, 1, 64, split_k=8, blocks_per_sm=2), 56, marks=pytest.mark.slow),
+        pytest.param(WgmmaTile(2, 1, 64, blocks_per_sm=2), 40, marks=pytest.mark.slow),
+        pytest.param(MmaTile(2, 1, 16, 32, 4), 40, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_threads_past_the_last_column_still_add_up_their_row(device, hopper, use_tile, tile, columns):
+    use_tile(tile)
+    check_a_part_of_a_band(device, tile, 21, columns)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", [*WGMMA_TILES[1::4], *MMA_TILES[1::4]], ids=str)
+@pytest.mark.parametrize("tile", [*WGMMA_TILES[1::4], *WGMMA_TILES[2:16:5], *MMA_TILES[1::4]], ids=str)
 def test_other_tiles(device, use_tile, tile):
     use_tile(tile)
-    layers = Layers(300, 544)
-    model, feeds = layers.model(layers.linear(layers.norm(layers.linear("x", 544, 544)), 544, 200))
-    tier = "mma" if tile in MMA_TILES else None
-    assert check(model, feeds, device, TOLERANCE, precision="tf32", tier=tier).launches == 2
+    check_a_part_of_a_band(device, tile, 300, 200)
 
 
 @pytest.mark.slow
@@ -274,10 +296,17 @@ def test_prompt_and_decode_share_one_copy(form):
 
 
 @pytest.mark.parametrize(
-    ("rows", "spelling", "is_folded"),
-    [(128, "layer", False), (1024, "layer", True), (4096, "layer", False), (4096, "rms", True)],
+    ("rows", "spelling", "dtype", "is_folded"),
+    [
+        (17, "layer", HALF, True),
+        (1024, "layer", HALF, True),
+        (4096, "layer", HALF, False),
+        (4096, "rms", HALF, True),
+        (128, "rms", np.float32, False),
+        (512, "rms", np.float32, True),
+    ],
 )
-def test_a_norm_is_folded_only_where_that_saves_time(rows, spelling, is_folded):
-    layers = Layers(rows)
+def test_a_norm_is_folded_only_where_that_saves_time(rows, spelling, dtype, is_folded):
+    layers = Layers(rows, dtype=dtype)
     output = layers.linear(layers.norm(layers.linear("x", 64, 768), spelling, 768), 768, 3072)
     assert families(*layers.model(output)) == ["wgmma", *["reduce"] * (not is_folded), "wgmma"]

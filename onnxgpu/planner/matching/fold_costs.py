@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-# With fewer rows, a norm's launch is short, and hides the next product's wait for its weights.
-FEWEST_ROWS = 512
+# With fewer, a norm's launch is short, and hides the next product's wait for its weights, which are twice as large.
+FEWEST_FLOAT32_ROWS = 512
 
 _LAUNCH, _FOLD = 1.4, 0.5
 _CACHED_MEGABYTES = 12  # of a norm's input, beyond which it and its result no longer stay in L2
@@ -12,9 +12,9 @@ _LAUNCH_RATE, _UNCACHED_RATE = 0.4, 0.35
 _PRODUCER_RATES, _READER_RATES = (0.2, 0.35), (0.02, 0.075)
 
 
-def saves_time(rows: int, row_bytes: int, result_row_bytes: int, is_centred: bool) -> bool:
+def saves_time(rows: int, width: int, result_width: int, itemsize: int, is_centred: bool) -> bool:
     """Returns whether a norm's own launch takes longer than what folding it adds to the epilogues beside it."""
-    megabytes, result_megabytes = rows * row_bytes / 1e6, rows * result_row_bytes / 1e6
+    megabytes, result_megabytes = rows * width * itemsize / 1e6, rows * result_width * itemsize / 1e6
     launch = _LAUNCH + _LAUNCH_RATE * megabytes + _UNCACHED_RATE * max(0, megabytes - _CACHED_MEGABYTES)
     folded = _FOLD + _PRODUCER_RATES[is_centred] * megabytes + _READER_RATES[is_centred] * result_megabytes
-    return rows >= FEWEST_ROWS and folded < launch
+    return folded < launch and (itemsize < 4 or rows >= FEWEST_FLOAT32_ROWS)

@@ -216,7 +216,7 @@ class FoldFinder:
         first = fold.products[0]
         rows, size = typical(self.context, first.operands[0].extents[0]), first.element.itemsize
         columns = sum(int(x.outputs[0].shape[1]) for x in fold.products)
-        return fold_costs.saves_time(rows, len(fold.norm.gain) * size, columns * size, fold.norm.is_centred)
+        return fold_costs.saves_time(rows, len(fold.norm.gain), columns, size, fold.norm.is_centred)
 
     def folds(self) -> list[Fold]:
         found: dict[Tensor, Fold] = {}

@@ -93,7 +93,8 @@ def norm_between_products(b):
         mean = _inner(b, "ReduceMean", _inner(b, "Mul", x, x), b.constant([-1]))
         root = _inner(b, "Sqrt", _inner(b, "Add", mean, b.constant(0.01, b.dtype(x))))
         normed = _inner(b, "Mul", _inner(b, "Div", x, root), gain)
-    b.add("Add", b.random.choice([x, normed, b.fresh([width])]), _linear(b, normed, width))
+    columns = b.random.choice([width, width, 40, 56, 80])  # these end within a band
+    b.add("Add", b.random.choice([x, normed] * (columns == width) + [b.fresh([columns])]), _linear(b, normed, columns))
     epilogue(b)
 
 
