@@ -129,13 +129,18 @@ class Judge:
         repeatable = (names & outputs.keys()) - kinds.after_random_numbers(subject.model.graph)
         clean = {name: dict(named_tensors({name: outputs[name]})) for name in repeatable}
         few = {name for name in clean if any(is_continuous(x) and x.size < _FEW_ELEMENTS for x in clean[name].values())}
-        trials = [repeatable] * _TRIALS + [few] * (_TRIALS_FOR_FEW_ELEMENTS - _TRIALS)
-        with stage("simulating rounding", sum(map(bool, trials))) as progress:
-            for seed, only in enumerate(filter(None, trials)):
+        many = repeatable - few
+        with stage("simulating rounding", _TRIALS_FOR_FEW_ELEMENTS if few else _TRIALS) as progress:
+            for seed in range(progress.total):
+                if not (only := few | many if seed < _TRIALS else few):
+                    break
                 with suppress(ReferenceUnavailableError):  # the noise reached a size or an index
                     runner = Rounding(self._precision, seed)
                     for name, value in evaluate(subject.proto, subject.feeds, runner=runner, only=only).outputs.items():
-                        self._note_noise(dict(named_tensors({name: value})), clean[name])
+                        disturbed = dict(named_tensors({name: value}))
+                        self._note_noise(disturbed, clean[name])
+                        if _shapes(disturbed).isdisjoint(_shapes(clean[name])):
+                            many.discard(name)  # only a near-tie changes a size, and those are looked for next
                 progress.done += 1
 
     def _note_noise(self, disturbed: Mapping[str, Array], clean: Mapping[str, Array]) -> None:
@@ -143,6 +148,10 @@ class Judge:
             comparison = compare(label, disturbed[label], clean[label], EXACT)
             if comparison.passing_rtol is not None:
                 self._noise.setdefault(label, []).append(comparison)
+
+
+def _shapes(tensors: Mapping[str, Array]) -> set[tuple[str, tuple[int, ...]]]:
+    return {(label, x.shape) for label, x in tensors.items()}
 
 
 def _underflow(wanted: Array) -> float:

@@ -222,3 +222,18 @@ def test_rounding_is_simulated_only_in_what_a_doubted_output_needs(monkeypatch):
     got = {name: x if name == "other" else x * np.float32(1.01) for name, x in wanted.items()}
     assert [x.passed for x in Judge(subject, "fp32").compare(got, wanted)] == [False, True, False]
     assert Counter(ran) == {"Exp": 2, "ReduceSum": 8}
+
+
+def test_rounding_is_not_simulated_again_once_it_has_changed_a_size(monkeypatch):
+    model = parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21]> g (float[500] x) => (y) {
+        grown = Exp(x)
+        again = Exp(x)
+        is_same = Equal(grown, again)
+        y = Compress(grown, is_same) }"""
+    )
+    subject = load_subject(model, {"x": random(500)})
+    wanted, ran, call = subject.evaluated(evaluate).outputs, [], Rounding.__call__
+    monkeypatch.setattr(Rounding, "__call__", lambda self, x, *rest: ran.append(x.op_type) or call(self, x, *rest))
+    assert Judge(subject, "fp32").compare({"y": wanted["y"] * np.float32(1.01)}, wanted)[0].failed
+    assert ran.count("Compress") == 1
