@@ -1,5 +1,6 @@
 """Runs cases in other processes, so that one that crashes or hangs costs only itself."""
 
+import gc
 import multiprocessing
 import signal
 import time
@@ -27,6 +28,7 @@ def describe(error):
 
 def _serve(connection, cases, device):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()  # a library's object in the parent's garbage may own threads, which a fork lacks
     while True:
         case = cases[connection.recv()]
         try:
