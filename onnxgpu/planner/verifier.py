@@ -12,7 +12,7 @@ from onnxgpu.ir.dtypes import BOOL, INDEX
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import current, flatten, unflatten
 from onnxgpu.ir.tensor import Computed, ConcatView, Custom, Extension, MatMul, Primitive, Reduce, Scan, Scatter, Tensor
-from onnxgpu.ir.traverse import loads_in, walk
+from onnxgpu.ir.traverse import Substitution, loads_in, walk
 from onnxgpu.ir.views import replaced
 from onnxgpu.plan.data import Buffer
 from onnxgpu.planner.schedule.fuse import Group
@@ -114,6 +114,7 @@ class Verifier:
         _check_order(ir, [(group.inputs, group.outputs) for group in ir.groups])
         for group in ir.groups:
             self._check_group(group)
+            _check_last_positions(ir, group)
 
     def _check_group(self, group: Group) -> None:
         owner = group.outputs[0]
@@ -129,6 +130,15 @@ class Verifier:
         for tensor, member in group.members.items():
             fits = member.value.dtype is tensor.dtype and len(member.position) == tensor.rank
             _require(fits, tensor, "has another type or rank in its kernel")
+
+
+def _check_last_positions(ir: SegmentIR, group: Group) -> None:
+    """Checks that the last turn of a group's loops still computes an element of each member."""
+    last = Substitution((x, x.extent - 1) for x in (*group.rows, *group.columns) if not x.is_const)
+    for tensor, member in group.members.items():
+        position = map(ir.assumptions.evaluate.integer, last.all(member.position))
+        is_inside = tensor.is_empty or all(x < size for x, size in zip(position, _shape(tensor), strict=True))
+        _require(is_inside, tensor, "is computed beyond its end")
 
 
 def _check_order(ir: SegmentIR, steps: Iterable[tuple[Iterable[Tensor], Iterable[Tensor]]]) -> None:

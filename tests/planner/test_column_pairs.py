@@ -57,6 +57,19 @@ def test_gates_of_each_type_on_each_tier(device, hopper, tensor_cores, tier, for
     assert check(*gated(**{"tokens": 70} | form), device, tolerance, precision="tf32", tier=tier).launches == 1
 
 
+def test_the_first_half_of_a_gated_products_columns_is_not_taken_for_one_of_each_pair(device, tensor_cores):
+    layers = Layers(37)
+    both = layers.linear("x", layers.width, 192)
+    gate = layers.add("Mul", *(layers.slice(both, start, 192, 2) for start in (0, 1)))
+    transposed = layers.add("Relu", layers.add("Transpose", both, perm=[0, 2, 1]))
+    first_half = layers.add("Neg", layers.slice(transposed, 0, 96, axis=1))
+    model, feeds = layers.model(gate)
+    for name in transposed, first_half:
+        model.graph.output.add(name=name)
+    with onnxgpu.Session(model, device=device, dynamic=["tokens"]) as session:
+        check_session(session, model, feeds, TOLERANCE)
+
+
 def test_a_gate_after_a_split_of_k(device, hopper, use_tile):
     use_tile(WgmmaTile(1, 1, 32, split_k=2, blocks_per_sm=2))
     assert check(*gated(70, width=256), device, TOLERANCE, precision="tf32").launches == 1

@@ -65,6 +65,14 @@ def test_an_epilogue_stores_through_a_transpose_and_keeps_inner_outputs(device):
     assert check(model, feeds, device).launches == 1
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_slice_with_one_element_for_each_row_of_a_softmax_is_not_computed_in_its_loop(device, axis):
+    feeds = {"x": random(40, 40)}
+    nodes = [node("Softmax", "x", "p", axis=axis), node("Slice", "p zero one zero", "first"), node("Neg", "first", "y")]
+    constants = {"zero": np.array([0]), "one": np.array([1])}
+    assert check(model_of(nodes, feeds, constants, outputs="p y"), feeds, device).launches == 2
+
+
 def test_a_consumer_that_reads_other_elements_waits_for_the_whole_product(device):
     feeds = {"x": random(32, 32)}
     nodes = [node("MatMul", "x w", "p"), node("Transpose", "p", "t"), node("Sub", "p t", "y")]

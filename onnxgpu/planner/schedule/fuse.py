@@ -88,6 +88,8 @@ def _place(stage: Stage, group: Group, loads: Sequence[Expr]) -> Index | None:
     own = [load for load in loads if load.attr in group.members]
     load = max(own, key=lambda load: group.members[load.attr].spans_columns)
     member = group.members[load.attr]
+    if member.spans_columns and not spans_columns:  # it reads only a part of the member
+        return None
     if load.args[1:] == loop and load.attr.extents == tuple(x.extent for x in loop):
         return member.position
     spare = (ZERO, ONE)
@@ -106,6 +108,8 @@ def _places(stage: Stage, group: Group, loads: Sequence[Expr]) -> Iterator[Index
     even, odd = (_at_side(group.paired, side)(known) for side in (0, 1))
     if (gap := odd - even).is_const and gap.attr > 0:  # the offsets without the digit that tells a pair's sides apart
         own, known = (x // (gap * 2) * gap + x % gap for x in (own, even))
+    elif volume(load.attr.extents) is _extent(group.rows):  # half as many offsets would be only a part of it
+        return
     if _extent(loop) is _extent(group.rows):
         yield invert(loop, own, known, group.paired % 2, index(2))
     elif _extent(loop) * 2 is _extent(group.rows):

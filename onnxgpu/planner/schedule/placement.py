@@ -56,7 +56,8 @@ def invert(
 ) -> Index | None:
     """Returns values of `variables` that make `offset` equal `producer_offset`. Unused digits come from `spare`.
 
-    It succeeds only if the offset's digits count densely from zero, so every position is met exactly once.
+    It succeeds only if the offset's digits count densely from zero, so every position is met exactly once. The caller
+    must see to it that both offsets take equally many values.
     """
     used: list[_Digit] = []
     for term, coefficient in algebra.terms_of(offset).items():
