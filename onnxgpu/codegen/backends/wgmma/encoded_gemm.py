@@ -16,6 +16,7 @@ from onnxgpu.ir.expr import Expr, index
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 104, 200  # together, what three warpgroups start with
 _FETCHED_REGISTERS = 48  # of the producer's, for codes and scales
 _MOST_DEPTH = 4
+_BORROWED_REGISTERS = 8  # of the spare ones, by the epilogue's loads: a narrower tile is bound by shared memory
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class WgmmaEncodedGemm(WgmmaGemm):
         step = max(tile.rows * tile.columns / 23, 130 + 6.3 * tile.columns + tile.rows)
         epilogue = tile.rows * tile.columns * work.epilogue_bytes / 24
         return rounds * work.steps * step + epilogue * rounds
+
+    def _has_registers_for(self, tile: gemm_tiles.Tile) -> bool:
+        during, after = self._free_registers(tile)
+        return during >= 0 and self._held_at_once(tile)[1] <= after + _BORROWED_REGISTERS
 
     def tiles(self) -> list[gemm_tiles.Tile]:
         fitting = [x for x in TILES if self._step_registers(x) <= _FETCHED_REGISTERS and self._has_registers_for(x)]
