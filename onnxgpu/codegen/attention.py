@@ -143,7 +143,8 @@ class Score:
         dividing = min(most_lanes, widest(k.extents[-1], 1))
         for lanes in most_lanes if may_overhang else dividing, dividing:
             self.problem, self.lanes = problem, Lanes(lanes)
-            position = (*problem.batch_position, problem.row, self.lanes.spread("n", k.extents[-1])[1] + first_key)
+            self._key = self.lanes.spread("n", k.extents[-1])[1]
+            position = (*problem.batch_position, problem.row, self._key + first_key)
             self.value = substitute(score, score_variables(q, k), position)
             self.reads = self.lanes.fetchable((self.value,))
             if self._reads_whole_vectors():
@@ -168,9 +169,12 @@ class Score:
 
     def registers(self, queries: int, keys: int) -> float:
         """Returns how many registers hold what it loads for so many queries and keys."""
-        rows = [queries if self.problem.row in read.variables else 1 for read in self.reads]
-        words = sum(n * (self.lanes.packed_bytes(read) // 4) for n, read in zip(rows, self.reads, strict=True))
-        return words * keys / self.lanes.count
+        return sum(
+            (self.lanes.packed_bytes(read) // 4)
+            * (queries if self.problem.row in read.variables else 1)
+            * (1 if read.variables.isdisjoint(self._key.variables) else keys / self.lanes.count)
+            for read in self.reads
+        )
 
     @property
     def zeroed_rows(self) -> dict[str, bool]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
+from models import llama
 from onnxgpu.codegen import backends
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly, kernels_of
 from tests.planner.test_attention import heads, masked_attention
@@ -110,6 +111,46 @@ def test_a_key_range_tells_the_clear_keys_without_a_look_at_any_mask():
     feeds = {name: np.broadcast_to(HALF(0), (2, 16, 2048, 64)) for name in "qkv"} | {"lengths": np.int64([9, 2000])}
     (launch,) = plan_for(standard(feeds, opset=24, is_causal=1), feeds, "sm_90a").launches
     assert "HAS_CLEAR_KEYS = true" in launch.kernel.source
+
+
+def grouped_query(tokens, past, lengths, heads=2, size=16, **attributes):
+    shapes = {"q": (tokens, heads * size), "k": (tokens, size), "v": (tokens, size)}
+    shapes |= {"past_k": (1, past, size), "past_v": (1, past, size)}
+    feeds = {x: random(len(lengths), *shapes[x], dtype=HALF, seed=i) for i, x in enumerate(shapes)}
+    feeds["last"] = np.int32(lengths) - 1
+    attributes |= {"domain": "com.microsoft", "num_heads": heads, "kv_num_heads": 1}
+    attention = node("GroupQueryAttention", " ".join([*feeds, "total"]), "y present_k present_v", **attributes)
+    return model_of([attention], feeds, {"total": np.int32([max(lengths)])}), feeds
+
+
+@pytest.mark.parametrize(
+    ("past", "lengths", "window"), [(0, [140, 75], -1), pytest.param(37, [177], 100, marks=pytest.mark.slow)]
+)
+def test_a_language_models_prompt_has_clear_keys(device, use_tile, past, lengths, window):
+    use_tile(TmaAttentionTile(2, 32))
+    model, feeds = grouped_query(140, past, lengths, local_window_size=window)
+    (kernel,) = kernels_of(plan_for(model, feeds, "sm_90a"), "attention")
+    assert "HAS_CLEAR_KEYS = true" in kernel.source
+    check(model, feeds, device, 6e-3)
+
+
+@pytest.mark.slow
+def test_a_generator_reads_its_cache_in_chunks(device, use_tile, tmp_path):
+    llama.write(llama.SHAPES["tiny"], "fp16", path := tmp_path / "tiny.onnx")
+
+    def logits(**options):
+        with onnxgpu.Generator(path, device=device, chunk_size=90, **options) as generator:
+            return generator.next_logits(np.arange(170) * 7 % 256)
+
+    want = logits(tier="portable")
+    use_tile(TmaAttentionTile(2, 32))
+    assert_same(logits(), want, 1e-2)
+
+
+@pytest.mark.parametrize(("count", "length", "size"), [(24, 1701, 64), (256, 256, 24)])
+def test_it_is_taken_for_a_thin_last_wave_and_for_many_small_heads(count, length, size):
+    feeds = {name: np.broadcast_to(HALF(0), (1, count, length, size)) for name in "qkv"}
+    assert "TMA" in plan_for(standard(feeds), feeds, "sm_90a").launches[0].detail
 
 
 @pytest.mark.parametrize("size", [30, pytest.param(36, marks=pytest.mark.slow)])

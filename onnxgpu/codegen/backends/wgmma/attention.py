@@ -19,6 +19,7 @@ from onnxgpu.plan.data import Launch
 
 _FEWEST_QUERIES = 32
 _TUNED_TMA_TILES = 3
+_FEW_STEPS = 4  # of which too few are clear to save time
 _STEP_TIME, _LONE_STEP_TIME, _BLOCK_TIME = 307, 660, 420  # nanoseconds on an H200, at a head size of 64
 _OTHER_REGISTERS = 40
 _PANEL_ALIGNMENT = _RESERVED_FOR_A_BLOCK = 1024
@@ -76,18 +77,21 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
         if self.product.element.itemsize != 2 or self.queries < _FEWEST_QUERIES:
             return []
         plain, with_tma = self._plain_tiles(), self._with_tma.tiles()[:_TUNED_TMA_TILES]
-        return [*with_tma, *plain] if with_tma and self._is_slower_than(with_tma[0]) else [*plain, *with_tma]
+        prefers_tma = plain and with_tma and self._is_slower_than(plain[0], with_tma[0])
+        return [*with_tma, *plain] if prefers_tma else [*plain, *with_tma]
 
-    def _is_slower_than(self, tile: tma_attention.Tile) -> bool:
-        """Returns whether the small blocks should take clearly longer, by their throughput or by one's latency."""
+    def _is_slower_than(self, own: Tile, tile: tma_attention.Tile) -> bool:
+        """Returns whether the small blocks should take clearly longer. Their last wave takes at least one's latency."""
         has_clear_keys = bool(self._with_tma.operands.clear)
         if self._with_tma.waits_for_mask and not has_clear_keys:
             return False
         width, steps = self.unit * (self.key_chunks + self.value_chunks), -(-self.typical_keys // 64)
-        blocks = self.heads * -(-self.queries // 64) / self.context.options.target.multiprocessors
-        throughput = blocks * (steps * _STEP_TIME * (0.25 + width / 170) + _BLOCK_TIME)
+        share = steps * _STEP_TIME * max(0.25 + width / 170, 1) + _BLOCK_TIME  # a small head's softmax is no quicker
         latency = steps * _LONE_STEP_TIME * (0.75 + width / 512) + _BLOCK_TIME
-        return max(throughput, latency) * (1.3 if has_clear_keys else 0.93) > self._with_tma.time(tile)
+        blocks = self.heads * -(-self.queries // 64) / self.context.options.target.multiprocessors
+        last_wave = blocks % self._blocks_per_sm(own)
+        time = max(blocks * share, (blocks - last_wave) * share + latency * (last_wave > 0))
+        return time * (1.3 if has_clear_keys and steps > _FEW_STEPS else 0.93) > self._with_tma.time(tile)
 
     def _plain_tiles(self) -> list[Tile]:
         resident = self._blocks_per_sm(_DEEP) * self.context.options.target.multiprocessors

@@ -12,7 +12,7 @@ from onnxgpu.codegen.group import CodegenContext, Storage
 from onnxgpu.codegen.product import ROW_ALIGNMENT, Problem
 from onnxgpu.codegen.structs import define_part
 from onnxgpu.codegen.writer import Block, KernelWriter
-from onnxgpu.ir import algebra
+from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.expr import ONE, ZERO, Expr, index, variable
 from onnxgpu.ir.traverse import substitute
 from onnxgpu.plan.data import TensorMap
@@ -79,6 +79,22 @@ def head_rows(context: CodegenContext, problem: Problem, operand: int, read: Exp
     return HeadRows(read.attr, read.attr.pointer_start + start, width, rows, row_stride, head, last + 1, head_stride)
 
 
+def _range_where(condition: Expr, query: Expr, key: Expr, keys: Expr) -> tuple[Expr, ...]:
+    """Returns the first key that meets a condition, and their end, if it only sets bounds that rise with the query."""
+    if condition.op == "and":
+        ranges = [_range_where(part, query, key, keys) for part in condition.args]
+        firsts, ends = zip(*ranges, strict=True) if all(ranges) else ((), ())
+        return (scalar.maximum(*firsts), scalar.minimum(*ends)) if firsts else ()
+    if condition.op != "nonnegative" or (slope := algebra.terms_of(condition.args[0]).get(key)) not in (1, -1):
+        return ()
+    bound = key - condition.args[0] if slope == 1 else key + condition.args[0] + 1
+    terms = algebra.terms_of(bound)
+    if terms.pop(query, 0) < 0 or any(not term.variables.isdisjoint((query, key)) for term in terms):
+        return ()
+    bound = scalar.clamp(bound, 0, keys)
+    return (bound, keys) if slope == 1 else (ZERO, bound)
+
+
 class Operands:
     """The struct Operands of kernels/wgmma/wgmma_tma_attention.cuh."""
 
@@ -90,6 +106,8 @@ class Operands:
         *self.query, key = score_variables(*problem.product.operands[:2])
         if bounds and score.is_clear is (key >= bounds[0]) & (key < bounds[1]):
             self.clear = self.visible
+        elif bounds and not self.clear:
+            self.clear = _range_where(score.is_clear, self.query[-1], key, problem.product.operands[1].extents[-1])
         self.deals_keys = score.lanes.count > 2
 
     def write(self, writer: KernelWriter, rows: int, keys: int) -> None:
