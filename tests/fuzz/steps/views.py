@@ -57,6 +57,17 @@ def slice_(b):
     b.add("Slice", x, *map(b.constant, zip(*rows, strict=True)))
 
 
+@step("view")
+def first_elements(b):
+    """The start of a tensor, as long as one of its axes or as all the others: a loop over those could seem to fit."""
+    x = b.pick(ANY, range(2, 5))
+    shape = b.shape(x)
+    require(all(isinstance(size, int) for size in shape))
+    length = shape.pop(b.axis(x))
+    count = b.random.choice([length, math.prod(shape)])
+    b.add("Slice", b.add("Reshape", x, b.constant([-1]), is_pooled=False), b.constant([0]), b.constant([count]))
+
+
 @step("view", 2)
 def concat(b):
     x = b.pick(ANY, range(1, 6))
