@@ -24,6 +24,7 @@ from onnxgpu.support import system
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+_PAGE_BYTES, _LEAST_TOUCHED_BYTES = 4096, 1 << 15
 
 
 def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
@@ -34,6 +35,12 @@ def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
 def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     """An array's bytes in row-major order: a view if it is contiguous, and otherwise a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def touch_pages(array: NDArray[Any]) -> None:
+    """Has a new array's pages mapped now, while the device is still busy, and not by the copy that fills it."""
+    if array.nbytes > _LEAST_TOUCHED_BYTES:
+        bytes_of(array)[::_PAGE_BYTES] = 0
 
 
 class Encoder(Protocol):

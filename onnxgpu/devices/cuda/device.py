@@ -16,7 +16,7 @@ from onnxgpu.devices.cuda.driver import check
 from onnxgpu.devices.cuda.handles import LEGACY_STREAM
 from onnxgpu.devices.cuda.staging import Pinned
 from onnxgpu.devices.cuda.tensor_maps import Encoder
-from onnxgpu.devices.device import Device, T, Ts
+from onnxgpu.devices.device import Device, T, Ts, touch_pages
 from onnxgpu.devices.memory.span import Memory, Pitched
 from onnxgpu.devices.toolchain.compilers import Nvrtc, NvrtcForDriver
 from onnxgpu.errors import DeviceError, UsageError
@@ -179,6 +179,7 @@ class CudaDevice(Device):
         check(self._api.cuMemcpy3DAsync(copy, self.stream))
 
     def read(self, address: int, array: NDArray[Any], stream: int) -> None:
+        touch_pages(array)
         try:
             if array.nbytes:
                 check(self._api.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))

@@ -13,7 +13,7 @@ from onnxgpu.devices.cuda.bulk_copies import BulkCopier
 from onnxgpu.devices.cuda.device import CudaDevice, Owned
 from onnxgpu.devices.cuda.driver import check
 from onnxgpu.devices.cuda.staging import MOST_BYTES, Staging
-from onnxgpu.devices.device import bytes_of
+from onnxgpu.devices.device import touch_pages
 from onnxgpu.devices.queue import Command, CommandQueue, Transfer, in_sequence
 from onnxgpu.errors import DeviceError, Error
 from onnxgpu.plan.data import Kernel
@@ -21,7 +21,6 @@ from onnxgpu.plan.data import Kernel
 MOST_BLOCKS = 2**31 - 1
 _RESIDENT_THREADS = 2048
 _MOST_CONFIGURATIONS = 512
-_PAGE_BYTES = 4096
 
 
 class CudaQueue(CommandQueue):
@@ -67,9 +66,8 @@ class CudaQueue(CommandQueue):
         if not (is_large := _is_large(transfers)):
             self._staging.download(transfers)
         self.set_mark()
-        if is_large:
-            for _, array in transfers:
-                bytes_of(array)[::_PAGE_BYTES] = 0  # a new array gets its pages now, while the device is still busy
+        for _, array in transfers if is_large else ():
+            touch_pages(array)
         self.wait_for_mark()  # and so not for the work that other threads have added since
         self._staging.complete()
         if is_large:
