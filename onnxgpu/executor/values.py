@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,10 +21,27 @@ from onnxgpu.ir import dtypes
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ops.items import Items
 
+
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """A sequence of maps with the same keys, as ZipMap gives. Its dicts are built only for a caller who takes them."""
+
+    keys: Sequence[int] | Sequence[str]
+    rows: NDArray[Any]
+
+    def as_dicts(self) -> list[dict[Any, float]]:
+        # Copies of one dict, filled a column at a time, take a fraction of the time of dicts that are built from rows.
+        maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(self.keys, 0.0), len(self.rows))))
+        for key, column in zip(self.keys, self.rows.T, strict=True):
+            for row, value in zip(maps, column.tolist(), strict=True):
+                row[key] = value
+        return maps
+
+
 Array: TypeAlias = NDArray[Any] | ArrayView  # strings are always on the host
 # A sequence is a list, or `Items` once it has been edited, since a run holds on to every version. It is never changed,
 # and its arrays own their memory, which no run overwrites.
-RunValue: TypeAlias = "Array | list[RunValue] | Items[RunValue] | dict[Any, Any] | None"
+RunValue: TypeAlias = "Array | list[RunValue] | Items[RunValue] | dict[Any, Any] | Maps | None"
 
 
 def as_array(value: RunValue) -> Array:
@@ -40,6 +59,8 @@ def is_on_device(value: RunValue) -> bool:
 
 
 def _copied(value: RunValue, copy_array: Callable[[Array], Any]) -> Any:
+    if isinstance(value, Maps):
+        return value.as_dicts()
     if isinstance(value, list | Items):
         return [_copied(item, copy_array) for item in value]
     return None if value is None else dict(value) if isinstance(value, dict) else copy_array(value)

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 import onnxgpu
 from onnxgpu import loader, ops
 from onnxgpu.cli.run import run
+from onnxgpu.executor.values import Maps
 from tests.support.graphs import node, random
 from tests.support.internals import context_of
 from tests.support.subgraphs import Checked, assert_same_value, i64, map_of, model, strings, tensor
@@ -94,6 +95,16 @@ def test_a_classifier_between_kernels_gives_labels_and_maps(device):
     ]
     session = against_onnxruntime(nodes, random(8, 3), device, "y maps")
     assert [x.op_type for x in session.host_nodes] == ["ZipMap"]
+
+
+def test_maps_are_built_for_each_caller_who_takes_them_and_no_other(device, monkeypatch):
+    nodes, feeds = [node("Neg", "x", "n"), ml("ZipMap", "n", "y", classlabels_int64s=[4, 5])], {"x": random(3, 2)}
+    session = onnxgpu.Session(model(nodes, {"x": tensor(shape=[3, 2])}, "n y"), device=device)
+    binding = session.bind(feeds)
+    binding.read()[1][0].clear()
+    assert binding.read()[1] == [{4: -a, 5: -b} for a, b in feeds["x"].tolist()]
+    monkeypatch.delattr(Maps, "as_dicts")
+    np.testing.assert_array_equal(session.run(["n"], feeds)[0], -feeds["x"])
 
 
 def test_maps_as_inputs(device):

@@ -11,24 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.errors import InputError, ModelError
+from onnxgpu.executor.values import Maps
 from onnxgpu.loader import Node
 
 Array = NDArray[Any]
 
 
-def zip_map(
-    x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
-) -> list[dict[Any, float]]:
+def zip_map(x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()) -> Maps:
     labels = classlabels_strings or classlabels_int64s
     if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
         raise InputError(f"it has {len(labels)} labels, and is given the shape {list(x.shape)}")
-    # Copies of one dict, filled a column at a time, take a fraction of the time of dicts that are built from rows.
-    x, template = np.atleast_2d(x), dict.fromkeys(labels, 0.0)
-    maps = [template.copy() for _ in range(len(x))]
-    for label, column in zip(labels, x.T, strict=True):
-        for row, value in zip(maps, column.tolist(), strict=True):
-            row[label] = value
-    return maps
+    return Maps(labels, np.atleast_2d(x))
 
 
 def cast_map(x: Mapping[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxgpu.devices.views import ArrayView
 from onnxgpu.errors import ModelError
-from onnxgpu.executor.values import Array, Copier, RunValue, as_array, dtype_of
+from onnxgpu.executor.values import Array, Copier, Maps, RunValue, as_array, dtype_of
 from onnxgpu.ir.dtypes import STRING
 from onnxgpu.ops.items import Items
 from onnxgpu.ops.sequences import joined_shape, position_in, split_lengths
@@ -18,6 +18,8 @@ from onnxgpu.plan.data import Call
 
 
 def _items(value: RunValue) -> list[RunValue] | Items[RunValue]:
+    if isinstance(value, Maps):
+        return [*value.as_dicts()]
     if not isinstance(value, list | Items):
         raise ModelError("it takes a sequence where it is given a map")
     return value
