@@ -8,7 +8,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnxgpu.bundle.archive import Archive
-from onnxgpu.devices.toolchain.compilers import Abandonment, Compiler, Progress
+from onnxgpu.devices.toolchain.compile_queue import Worker
+from onnxgpu.devices.toolchain.compilers import Compiler, Progress
 from onnxgpu.errors import CompilerError
 
 
@@ -54,8 +55,8 @@ class BundledCompiler(Compiler):
         except CompilerError as error:
             raise CompilerError(f"{self._why}, so this needs a compiler: {error}") from None
 
-    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
-        return self._compiler._compile(batch, abandoned)
+    def _compile(self, batch: Sequence[str], worker: Worker) -> tuple[bytes, str]:
+        return self._compiler._compile(batch, worker)
 
     def entry_name(self, source: str) -> str:
         return key + self.suffix if (key := _key(source)) in self._index else super().entry_name(source)

@@ -14,6 +14,8 @@ from onnxgpu.plan import arena
 from onnxgpu.plan.data import Buffer, Launch, Segment
 from onnxgpu.support import mapped_files
 
+_LONG_UPLOAD = 64 << 20  # bytes
+
 
 @dataclass(frozen=True)
 class Missing:
@@ -68,11 +70,14 @@ class Constants:
 
     def provide(self, segment: Segment, missing: Missing, queue: CommandQueue, progress: Progress | None) -> None:
         """Loads the segment's kernels, and uploads or computes its missing constants."""
-        queue.load((launch.kernel for launch in (*segment.launches, *missing.prologue)), progress)
+        # Kernels that planning has started go on compiling during a long upload.
+        first = missing.prologue if missing.kept_bytes >= _LONG_UPLOAD else (*segment.launches, *missing.prologue)
+        queue.load((launch.kernel for launch in first), progress)
         if missing.wanted:
             with queue.stalled(), self._computing:
                 if (missing := self.missing_for(segment)).wanted:  # another thread may have brought some meanwhile
                     self._memory |= self._compute(missing, queue)
+        queue.load((launch.kernel for launch in segment.launches), progress)
 
     def _compute(self, missing: Missing, queue: CommandQueue) -> dict[str, Memory]:
         block, kept, offset = queue.allocate(missing.kept_bytes), {}, 0

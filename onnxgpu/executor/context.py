@@ -184,11 +184,12 @@ class ExecutionContext:
             self._execute(self._finder.prepare(segment, self.values), steps)
 
         self.engine.statistics.plans += 1
-        if is_general:
-            planner.extend_general(feeds, self.values, path, run_new)
-        else:
-            planner.extend(feeds, self.values, path, run_new, self._is_specialised, self.operands.results)
-            planner.remember(steps[0].instance.segment, feeds, self._is_specialised)
+        with self.engine.compiling_while_planning():
+            if is_general:
+                planner.extend_general(feeds, self.values, path, run_new)
+            else:
+                planner.extend(feeds, self.values, path, run_new, self._is_specialised, self.operands.results)
+                planner.remember(steps[0].instance.segment, feeds, self._is_specialised)
 
     def replay(self) -> None:
         """Repeats a run of one segment, on inputs that the host has not touched, so there is nothing to decide."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxgpu.devices.device import Device
@@ -14,6 +16,8 @@ from onnxgpu.errors import UsageError
 from onnxgpu.executor.callbacks import CallbackResources
 from onnxgpu.executor.constants import Constants
 from onnxgpu.loader import Node
+from onnxgpu.plan.data import Kernel
+from onnxgpu.planner.emit import kernel_observer
 from onnxgpu.planner.planner import Planner
 
 
@@ -68,6 +72,21 @@ class Engine:
         queue.pool.growth = GROWTHS["exact"] if is_exact else self.growth
         queue.pool.page_bytes = 1 if is_exact else self.device.page_bytes
         return queue
+
+    @contextlib.contextmanager
+    def compiling_while_planning(self) -> Iterator[None]:
+        """Within the block, each kernel that is planned starts to compile at once."""
+        with self.device.compiler.compiling_ahead() as start:
+
+            def observe(kernel: Kernel) -> None:
+                if self.device.missing([kernel]):
+                    start(kernel.source)
+
+            token = kernel_observer.set(observe)
+            try:
+                yield
+            finally:
+                kernel_observer.reset(token)
 
     def close(self) -> None:
         """Frees the weights and the kernels. No context may be in use."""

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from pathlib import Path
 from typing import IO
 
 from onnxgpu import cache
@@ -17,11 +16,6 @@ from onnxgpu.lookahead import job
 from onnxgpu.support import release, system
 
 _PROGRAM = "from onnxgpu.lookahead.background import main; main()"
-
-
-def has_interpreter() -> bool:
-    """Whether `sys.executable` is Python. In a frozen or embedding program it is that program, which must not start."""
-    return not getattr(sys, "frozen", False) and Path(sys.executable or "").name.lower().startswith("python")
 
 
 class Channel:

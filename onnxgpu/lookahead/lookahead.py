@@ -13,7 +13,6 @@ from onnxgpu.errors import UsageError
 from onnxgpu.ir.traverse import Evaluator, Values
 from onnxgpu.loader.graph import Model, Node, all_nodes
 from onnxgpu.lookahead.catalogue import GENERAL
-from onnxgpu.lookahead.channel import has_interpreter
 from onnxgpu.lookahead.courier import Courier, Run, log
 from onnxgpu.lookahead.ranges import Ranges, declares_free_sizes
 from onnxgpu.ops.dispatch import support
@@ -21,6 +20,7 @@ from onnxgpu.plan.data import Segment
 from onnxgpu.planner import store
 from onnxgpu.planner.lowering.feed import Feed
 from onnxgpu.planner.planner import Planner
+from onnxgpu.support.interpreter import has_interpreter
 
 POLL_SECONDS = 0.01
 

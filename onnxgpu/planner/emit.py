@@ -6,7 +6,8 @@ import dataclasses
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 
 from onnxgpu.codegen import backends, pointwise, rows, scan, scatter, stencil
 from onnxgpu.codegen.attention import CacheWrite, DecodeAttention
@@ -18,7 +19,7 @@ from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import Assumptions, volume
 from onnxgpu.ir.tensor import ConcatView, Custom, Layout, Scan, Scatter, Tensor
-from onnxgpu.plan.data import Buffer, BufferKind, FloatValue, Launch, TensorMap
+from onnxgpu.plan.data import Buffer, BufferKind, FloatValue, Kernel, Launch, TensorMap
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.pipeline import run_passes
 from onnxgpu.planner.schedule.fuse import Group
@@ -26,7 +27,10 @@ from onnxgpu.planner.schedule.inline import Stage
 from onnxgpu.planner.schedule.layout import DENSE, ConstantKey, Destination, input_storage, new_storage, strides_of
 from onnxgpu.planner.segment_ir import SegmentIR
 
-__all__ = ["Destination", "Emitted", "emit_segment"]
+__all__ = ["Destination", "Emitted", "emit_segment", "kernel_observer"]
+
+# Is given each kernel as soon as it is written, long before its segment is complete.
+kernel_observer: ContextVar[Callable[[Kernel], None]] = ContextVar("kernel_observer", default=lambda kernel: None)
 
 
 @dataclasses.dataclass
@@ -190,6 +194,7 @@ def emit_segment(
         emitter = _GroupEmitter(ir, group)
         launches, shares = emitter.emit(), emitter.shares() if ir.aliases or ir.donors else ()
         for launch in launches:
+            kernel_observer.get()(launch.kernel)
             for each in (launch, *launch.variants):
                 each.nodes = tuple(name for name in reversed(group.origins) if name is not None)
                 each.shares = shares

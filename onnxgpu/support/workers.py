@@ -1,4 +1,4 @@
-"""Worker threads for the host device's launches, for compiling and for hashing."""
+"""Worker threads for the host device's launches and for hashing."""
 
 from __future__ import annotations
 
@@ -78,16 +78,8 @@ def _dismiss(inboxes: list[SimpleQueue[Job | None]]) -> None:
         inbox.put(None)
 
 
-def map_in_threads(
-    function: Callable[[T], R],
-    items: Sequence[T],
-    on_result: Callable[[T, R], None] | None = None,
-    on_end: Job | None = None,
-) -> list[R]:
-    """Returns the function's result for each item, computed in order on all processors.
-
-    This thread calls `on_result` as each arrives, and `on_end` before it waits for the others, also after a failure.
-    """
+def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Returns the function's result for each item, computed in order on all processors."""
     waiting, results = deque(enumerate(items)), dict[int, R]()
     finished: SimpleQueue[int | None] = SimpleQueue()
 
@@ -107,14 +99,10 @@ def map_in_threads(
     def collect() -> None:
         try:
             for _ in items:
-                if (number := finished.get()) is None:
+                if finished.get() is None:
                     raise failures[0]
-                if on_result is not None:
-                    on_result(items[number], results[number])
         finally:
             waiting.clear()
-            if on_end is not None:
-                on_end()
 
     failures: list[BaseException] = []
     with contextlib.closing(Workers()) as workers:

@@ -34,6 +34,7 @@ class SimulatedGpu:
         monkeypatch.setattr(
             "onnxgpu.devices.toolchain.compilers.Nvrtc.binaries", lambda _, texts, *__: dict.fromkeys(texts, b"")
         )
+        monkeypatch.setattr("onnxgpu.devices.toolchain.compilers.Nvrtc.compiles_singly", False)
         monkeypatch.setattr("onnxgpu.devices.toolchain.compilers.Nvrtc.identity", "simulated")
         monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", lambda name: SimpleNamespace(abs_path=name))
         monkeypatch.setattr(libraries, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": self._library}))

@@ -140,7 +140,7 @@ def test_sums_are_rounded_only_after_the_wait(name):
 
 
 def first_try(model, feeds):
-    return compilers.Nvrtc("sm_90a")._translate(wgmma_source(model, feeds), "CUBIN", compilers.Abandonment())[0]
+    return compilers.Nvrtc("sm_90a")._translate(wgmma_source(model, feeds), "CUBIN", compilers.Worker())[0]
 
 
 def product_with_subroutines():

@@ -15,6 +15,7 @@ import pytest
 
 import onnxgpu
 from onnxgpu.devices.cuda import driver
+from onnxgpu.devices.toolchain.compile_queue import CompileQueue
 from onnxgpu.support.workers import map_in_threads
 from tests.custom.simulated_gpu import SimulatedGpu
 from tests.support.graphs import random
@@ -204,11 +205,18 @@ def test_the_current_context_and_the_capture_are_left_as_they_were(monkeypatch):
     session.close()
 
 
-def test_no_thread_that_compiles_or_hashes_is_left_waiting():
+def compile_three():
+    with contextlib.closing(CompileQueue(lambda batch, worker: (b"", ""), 2)) as queue:
+        queue.add(("a",))
+        list(queue.results([("b",), ("a",), ("c",)]))
+
+
+@pytest.mark.parametrize("work", [compile_three, lambda: map_in_threads(abs, range(-5, 0))])
+def test_no_thread_that_compiles_or_hashes_is_left_waiting(work):
     gc.collect()
     threads = _thread._count()
     for point in itertools.count():
-        if not interrupted(point, lambda: map_in_threads(abs, range(-5, 0))):
+        if not interrupted(point, work):
             break
     sys.last_traceback, deadline = None, time.monotonic() + 30
     gc.collect()

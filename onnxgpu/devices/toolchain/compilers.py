@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import platform
@@ -12,16 +11,20 @@ import shutil
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from onnxgpu import cache
 from onnxgpu.devices.toolchain import nvrtc, unity_build, wgmma_hazards
+from onnxgpu.devices.toolchain.compile_queue import Batch, CompileQueue, Worker
 from onnxgpu.errors import CompilerError
 from onnxgpu.support import release, system
-from onnxgpu.support.workers import map_in_threads, processors
+from onnxgpu.support.workers import processors
 
 Progress = Callable[[int, int], None]  # kernels compiled so far, and in all
+
+_ahead: ContextVar[tuple[Compiler, CompileQueue] | None] = ContextVar("compiling_ahead", default=None)
 
 
 @functools.cache
@@ -50,30 +53,11 @@ def _template_key(name: str) -> str:
     return cache.key_for(text, _includes_key(text))
 
 
-class Abandonment:
-    """Tells compiles on other threads to stop, as after Ctrl-C.
-
-    NVRTC asks a C function thousands of times a kernel, too often for Python. So the flag is a string of length 0 or 1,
-    and the function is strlen.
-    """
-
-    def __init__(self) -> None:
-        self._text = ctypes.create_string_buffer(2)
-
-    def set(self) -> None:
-        self._text.value = b"!"
-
-    def is_set(self) -> bool:
-        return bool(self._text.value)
-
-    def as_callback(self) -> tuple[int | None, int]:
-        return ctypes.cast(system.c_library().strlen, ctypes.c_void_p).value, ctypes.addressof(self._text)
-
-
 class Compiler(ABC):
     """Turns kernel sources into binaries for one target, through the cache."""
 
     suffix: str
+    compiles_singly = False  # whether a kernel takes no longer alone than with others
     compiled = 0  # kernels that the cache lacked
 
     @property
@@ -82,20 +66,20 @@ class Compiler(ABC):
         """Text that names the compiler's version, target and flags, and is part of each key in the cache."""
 
     @abstractmethod
-    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
-        """Returns one binary for all these kernels, and the log. It fails soon after `abandoned` is set."""
+    def _compile(self, batch: Sequence[str], worker: Worker) -> tuple[bytes, str]:
+        """Returns one binary for all these kernels, and the log. It fails soon after the worker is abandoned."""
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves out what the compiler has found or loaded, which another process does again."""
         kind, found = type(self), functools.cached_property
         return {name: value for name, value in vars(self).items() if not isinstance(getattr(kind, name, None), found)}
 
-    def _batches(self, sources: Sequence[str]) -> list[Sequence[str]]:
-        return [[source] for source in sources]
+    def _batches(self, sources: Sequence[str]) -> list[Batch]:
+        return [(source,) for source in sources]
 
     def compile(self, source: str) -> tuple[bytes, str]:
         """Returns one kernel's binary and the compiler's log."""
-        return self._compile([source], Abandonment())
+        return self._compile([source], Worker())
 
     def entry_name(self, source: str) -> str:
         return cache.key_for(self.identity, _includes_key(source), source) + self.suffix
@@ -109,23 +93,45 @@ class Compiler(ABC):
             return found
         report = progress or (lambda done, total: None)
         report(0, len(missing))
-        abandoned, cached_count = Abandonment(), len(found)
-
-        def keep(batch: Sequence[str], compiled: tuple[bytes, str]) -> None:
-            for source in batch:
-                found[source] = compiled[0]
-                cache.write(self.entry_name(source), found[source])
-                self.compiled += 1
-                report(len(found) - cached_count, len(missing))
-
-        map_in_threads(lambda batch: self._compile(batch, abandoned), self._batches(missing), keep, abandoned.set)
+        cached_count = len(found)
+        with self._queue() as queue:
+            for batch, (binary, _) in queue.results(self._batches(missing)):
+                for source in batch:
+                    found[source] = binary
+                    cache.write(self.entry_name(source), binary)
+                    self.compiled += 1
+                    report(len(found) - cached_count, len(missing))
         return found
+
+    @contextlib.contextmanager
+    def compiling_ahead(self) -> Iterator[Callable[[str], None]]:
+        """Yields a function that starts on a source, which `binaries` may then be asked for within the block."""
+        with self._queue() as queue:
+            seen: set[str] = set()
+
+            def start(source: str) -> None:
+                if self.compiles_singly and queue.is_open_here and source not in seen:
+                    seen.add(source)
+                    if not os.path.exists(cache.path_of(self.entry_name(source))):
+                        queue.add((source,))
+
+            token = _ahead.set((self, queue))
+            try:
+                yield start
+            finally:
+                _ahead.reset(token)
+
+    def _queue(self) -> contextlib.AbstractContextManager[CompileQueue]:
+        """Returns the queue that is compiling ahead for this thread, or else a new one."""
+        if (ahead := _ahead.get()) is not None and ahead[0] is self and ahead[1].is_open_here:
+            return contextlib.nullcontext(ahead[1])
+        return contextlib.closing(CompileQueue(self._compile, processors()))
 
 
 class Nvrtc(Compiler):
     """NVIDIA's run-time compiler. It emits cubins, because a driver refuses PTX from a newer NVRTC."""
 
-    suffix = ".cubin"
+    suffix, compiles_singly = ".cubin", True
 
     def __init__(self, arch: str, extra_flags: Iterable[str] = (), driver_version: int | None = None) -> None:
         """With a `driver_version`, as the driver gives it, only an NVRTC whose kernels that driver loads is used."""
@@ -144,10 +150,10 @@ class Nvrtc(Compiler):
     def identity(self) -> str:
         return " ".join(["nvrtc", self.version, self._api.fingerprint, *self.flags, f"check {wgmma_hazards.REVISION}"])
 
-    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], worker: Worker) -> tuple[bytes, str]:
         (source,) = batch
         for prefix in "", "#define CAUTIOUS_WGMMA\n":  # which costs large products a tenth, so few kernels get it
-            binary, log = self._translate(prefix + source, "CUBIN", abandoned)
+            binary, log = self._translate(prefix + source, "CUBIN", worker)
             if not self._has_wgmma or wgmma_hazards.is_safe(binary):
                 return binary, log
         raise CompilerError(
@@ -156,10 +162,10 @@ class Nvrtc(Compiler):
         )
 
     def ptx(self, source: str) -> str:
-        return self._translate(source, "PTX", Abandonment())[0].decode()
+        return self._translate(source, "PTX", Worker())[0].decode()
 
-    def _translate(self, source: str, form: str, abandoned: Abandonment) -> tuple[bytes, str]:
-        return self._api.translate(source, templates(), self.flags, form, abandoned.as_callback())
+    def _translate(self, source: str, form: str, worker: Worker) -> tuple[bytes, str]:
+        return worker.translate(self._api, source, templates(), self.flags, form)
 
 
 class NvrtcForDriver(Nvrtc):
@@ -182,9 +188,9 @@ class NvrtcForDriver(Nvrtc):
             )
         return library
 
-    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], worker: Worker) -> tuple[bytes, str]:
         (source,) = batch
-        return self._translate(source, "PTX", abandoned)
+        return self._translate(source, "PTX", worker)
 
 
 class HostCompiler(Compiler):
@@ -217,33 +223,33 @@ class HostCompiler(Compiler):
             [platform.machine(), str(program), str(program.stat().st_mtime_ns), *self.command, *self._LINKING]
         )
 
-    def _batches(self, sources: Sequence[str]) -> list[Sequence[str]]:
+    def _batches(self, sources: Sequence[str]) -> list[Batch]:
         joinable = [source for source in sources if unity_build.can_join(source)]
         count = min(processors(), len(joinable), sum(map(len, joinable)) // self._WORTH_A_PROCESS)
         count = max(count, -(-len(joinable) // self._LARGEST_BATCH))
         alone = super()._batches([source for source in sources if not unity_build.can_join(source)])
-        return [*(joinable[first::count] for first in range(count)), *alone]
+        return [*(tuple(joinable[first::count]) for first in range(count)), *alone]
 
-    def _compile(self, batch: Sequence[str], abandoned: Abandonment) -> tuple[bytes, str]:
+    def _compile(self, batch: Sequence[str], worker: Worker) -> tuple[bytes, str]:
         with tempfile.TemporaryDirectory() as folder:
             unit, output = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
             unit.write_text(unity_build.joined(batch, templates()), encoding="utf-8")
             includes = dict.fromkeys(f"-I{path.parent}" for path in _header_paths().values())
             command = [*self.command, *includes, str(unit), *self._LINKING, "-o", str(output)]
-            status, log = _run_until(abandoned, command, folder)
+            status, log = _run_in(worker, command, folder)
             if status:
                 raise CompilerError(f"{self.command[0]} refused a kernel:\n{log[:4000]}")
             return output.read_bytes(), log
 
 
-def _run_until(abandoned: Abandonment, command: Sequence[str], folder: str) -> tuple[int, str]:
+def _run_in(worker: Worker, command: Sequence[str], folder: str) -> tuple[int, str]:
     """Returns a command's exit status and messages. A process group lets its own children be ended with it."""
     environment = {**os.environ, "TMPDIR": folder}
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", env=environment, process_group=0
     ) as process:
         try:
-            while not abandoned.is_set():
+            while not worker.is_abandoned:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     log = process.communicate(timeout=0.05)[1]
                     return process.returncode, log

@@ -23,6 +23,8 @@ PACKAGES = {13: "nvidia-cuda-nvrtc", 12: "nvidia-cuda-nvrtc-cu12"}  # by CUDA's 
 OLDEST_VERSION = (12, 6)
 CAPABILITIES = {13: range(75, sys.maxsize), 12: {60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 103, 120, 121}}
 
+Callback = tuple[int | None, int]  # the addresses of a C function and of its argument
+
 _END_BYTES = 1 << 16
 
 
@@ -45,14 +47,14 @@ class Library:
         return "NVRTC {}.{}".format(*self.version)
 
     def translate(
-        self, source: str, headers: Mapping[str, str], flags: Sequence[str], form: str, stop: tuple[int | None, int]
+        self, source: str, headers: Mapping[str, str], flags: Sequence[str], form: str, stop: Callback | None
     ) -> tuple[bytes, str]:
-        """Returns a program as "CUBIN" or "PTX", and the log. `stop` is a C function and its argument."""
+        """Returns a program as "CUBIN" or "PTX", and the log. It fails once `stop` returns 1."""
         api, program = self._functions, ctypes.c_void_p()
         texts, names = _strings(list(headers.values())), _strings(list(headers))
         try:
             api.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", len(headers), texts, names)
-            if hasattr(api, "nvrtcSetFlowCallback"):  # before 12.8, a compile cannot be stopped
+            if stop and hasattr(api, "nvrtcSetFlowCallback"):  # before 12.8, a compile cannot be stopped
                 api.nvrtcSetFlowCallback(program, *map(ctypes.c_void_p, stop))
             status = api.nvrtcCompileProgram(program, len(flags), _strings(flags))
             log = self._result(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
