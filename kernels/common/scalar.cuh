@@ -196,7 +196,32 @@ DEVICE float quick_reciprocal(float a) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
 }
+
+DEVICE float quick_log2(float a) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// The wide forms also hold near float32's limits, which bfloat16 shares. They take a few more instructions, but no branch.
+DEVICE float wide_exp2(float a) {
+  asm("ex2.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float wide_sqrt(float a) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float wide_div(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 #else
+DEVICE float quick_log2(float a) { return logf(a) * 1.442695f; }
+DEVICE float wide_exp2(float a) { return exp2f(a); }
+DEVICE float wide_sqrt(float a) { return sqrtf(a); }
+DEVICE float wide_div(float a, float b) { return a / b; }
 DEVICE float quick_exp2(float a) { return exp2f(a); }
 DEVICE float quick_sqrt(float a) { return sqrtf(a); }
 DEVICE float quick_reciprocal(float a) { return 1 / a; }
@@ -214,6 +239,40 @@ DEVICE float quick_erf(float a) {
   const float x = fabsf(a), slope = (((2.1502404e-3f * x - 2.5984004e-2f) * x + 0.14373936f) * x + 0.92041481f) * x + 1.6278033f;
   return copysignf(1 - quick_exp2(-x * slope), a);
 }
+
+DEVICE float wide_exp(float a) { return wide_exp2(a * LOG2_E); }
+DEVICE float wide_erf(float a) { return fabsf(a) < 0.005f ? a * 1.1283792f : quick_erf(a); }
+
+// The hardware's logarithm and exponential have an absolute error, so series take over where the result is near zero.
+DEVICE float log_of(float a, float a_less_one) {
+  const float d = a_less_one;
+  return fabsf(d) < 0.0625f ? (((-0.25f * d + 1.0f / 3) * d - 0.5f) * d + 1) * d : quick_log2(a) * (1 / LOG2_E);
+}
+
+DEVICE float quick_log(float a) { return log_of(a, a - 1); }
+DEVICE float quick_log1p(float a) { return log_of(1 + a, a); }
+DEVICE float quick_expm1(float a) { return fabsf(a) < 0.03125f ? ((a * (1.0f / 6) + 0.5f) * a + 1) * a : quick_exp(a) - 1; }
+
+DEVICE float quick_pow(float a, float b) {
+  const float size = fabsf(a) == 1 && b == b ? 1 : wide_exp(b * quick_log(fabsf(a)));
+  const bool is_whole = rintf(b) == b, is_odd = is_whole && rintf(b * 0.5f) * 2 != b;
+  const float power = is_odd ? copysignf(size, a) : a < 0 && a * 0.5f != a && !is_whole ? bit_cast<float>(0x7fc00000u) : size;
+  return a == 1 || b == 0 ? 1 : power;
+}
+
+// sin(a + half_turns * pi), to a relative 2e-6 for every float16, and never over 1. Larger arguments would need more of pi.
+DEVICE float turned_sine(float a, float half_turns) {
+  constexpr float NO_FRACTION = 12582912, INVERSE_PI = 0.31830987f;
+  const float nearest = half_turns ? __fadd_rn(fmaf(a, INVERSE_PI, half_turns), NO_FRACTION) : fmaf(a, INVERSE_PI, NO_FRACTION);
+  const float taken = nearest - NO_FRACTION - half_turns;
+  const float rest = fmaf(taken, -1.5099580e-7f, fmaf(taken, -3.1415925f, a)), square = rest * rest;
+  const float sine = (((-1.85355656e-4f * square + 8.31407578e-3f) * square - 0.166658403f) * square + 1) * rest;
+  return bit_cast<float>(bit_cast<uint32>(sine) ^ bit_cast<uint32>(nearest) << 31);
+}
+
+DEVICE float quick_sin(float a) { return turned_sine(a, 0); }
+DEVICE float quick_cos(float a) { return turned_sine(a, 0.5f); }
+DEVICE float quick_tan(float a) { return quick_div(quick_sin(a), quick_cos(a)); }
 
 struct Fault {
   uint32 site;  // 0 while there is none

@@ -9,8 +9,14 @@ from onnxgpu.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, 
 from onnxgpu.ir.expr import Expr
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "=="}
+_QUICK_ANYWHERE = {name: f"quick_{name}" for name in ("tanh", "log", "log1p", "expm1", "pow")}
 # Some quick forms lose values near float32's limits, which only float16 has no use for.
-_QUICK = {FLOAT16: ("exp", "div", "sqrt", "tanh", "erf"), BFLOAT16: ("tanh",)}
+_QUICK = {
+    FLOAT16: _QUICK_ANYWHERE | {name: f"quick_{name}" for name in ("exp", "div", "sqrt", "erf", "sin", "cos", "tan")},
+    BFLOAT16: _QUICK_ANYWHERE | {name: f"wide_{name}" for name in ("exp", "div", "sqrt", "erf")},
+}
+# The library's forms of these bring loops or many branches, which each unrolled element would repeat.
+_BULKY = frozenset({"sin", "cos", "tan", "pow", "rem", "mod", "asinh", "acosh", "atanh"})
 
 
 def storage_type(dtype: DType) -> str:
@@ -106,8 +112,13 @@ def operation(x: Expr, args: Sequence[str]) -> str:
         case op if op in _INFIX:
             return f"{args[0]} {_INFIX[op]} {args[1]}"
         case op if op in _QUICK.get(source, ()):
-            return f"quick_{op}({', '.join(args)})"
+            return f"{_QUICK[source][op]}({', '.join(args)})"
     return f"op_{x.op}({', '.join(f'Index({arg})' if source is INDEX else arg for arg in args)})"
+
+
+def is_bulky(x: Expr) -> bool:
+    """Returns whether an operation takes so much code that it belongs in a map, not in a product's unrolled loops."""
+    return x.op in _BULKY and x.dtype.is_float and x.op not in _QUICK.get(x.dtype, ())
 
 
 def is_plain_float(x: Expr) -> bool:

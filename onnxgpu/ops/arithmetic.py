@@ -131,6 +131,8 @@ def power(base: Expr, exponent: Expr) -> Expr:
         # float32 would lose the parity of a large integer, and with it the result's sign.
         is_large = exponent.dtype.is_integer and max(-exponent.low, exponent.high) > 1 << 24
         working = FLOAT64 if is_large or exponent.dtype is FLOAT64 else base.dtype.compute
+        if working is base.dtype.compute:  # in the base's own type, a kernel may use a quick form
+            return scalar.apply("pow", base, exponent.narrow(base.dtype))
         return scalar.apply("pow", base.widen().cast(working), exponent.cast(working)).narrow(base.dtype)
     whole = UINT64 if exponent.dtype.kind == "uint" else INT64
     exact = scalar.apply("pow", base.cast(whole), exponent.cast(whole)).cast(base.dtype)

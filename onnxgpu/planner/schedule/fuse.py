@@ -11,20 +11,22 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import Reduction
 from onnxgpu.codegen.product import SUMS, Product
 from onnxgpu.codegen.shared_rows.tiling import Tiling
 from onnxgpu.codegen.stencil_tiles import Stencil
 from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, held, index
-from onnxgpu.ir.sizes import flatten, volume
+from onnxgpu.ir.sizes import current, flatten, volume
 from onnxgpu.ir.tensor import Index, Map, Reduce, Tensor
-from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild
+from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, walk
 from onnxgpu.planner.schedule.inline import Stage
 from onnxgpu.planner.schedule.placement import invert
 
 MOST_DEPTH = 160
 MOST_MEMBERS = 32
 MOST_INPUTS = 128
+MOST_BULKY_ELEMENTS = 1 << 16  # up to which a bulky epilogue still costs less than a launch
 
 
 @dataclass(frozen=True)
@@ -149,9 +151,15 @@ def _from_registers(expressions: Sequence[Expr], group: Group) -> tuple[Expr, ..
         return None
 
 
+def _would_slow(stage: Stage, group: Group) -> bool:
+    """Returns whether a map is quicker in a launch of its own, with little code, than after a product."""
+    is_large = group.anchor is not None and current(stage.result.size) > MOST_BULKY_ELEMENTS
+    return is_large and any(map(cpp.is_bulky, walk(stage.expressions)))
+
+
 def would_join(stage: Stage, group: Group) -> bool:
     """Returns whether a map that reads the group could be computed in its kernel."""
-    loop = _place(stage, group, stage.loads) if group.members else None
+    loop = _place(stage, group, stage.loads) if group.members and not _would_slow(stage, group) else None
     if loop is None:
         return False
     placed = Substitution(zip(_loop_of(stage), loop, strict=True)).all(stage.expressions)
@@ -205,6 +213,7 @@ class _Fuser:
             and (self.across_nodes or stage.origins.keys() == group.origins.keys())
             and len(group.members) < MOST_MEMBERS
             and len(group.inputs) + stage.load_count <= MOST_INPUTS
+            and not _would_slow(stage, group)
         )
 
     def _may_join(self, stage: Stage, group: Group, producers: Iterable[Group]) -> bool:

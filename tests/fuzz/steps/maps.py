@@ -7,7 +7,10 @@ from tests.fuzz.steps.common import ANY, broadcastable, code, partner, step
 
 @step("map", 3)
 def unary(b):
-    b.add(b.random.choice(["Relu", "Relu", "Neg", "Abs", "Tanh", "Sigmoid", "Exp", "Erf", "LeakyRelu"]), b.pick())
+    costly = b.random.choice(["Sin", "Cos", "Softplus", "Elu"])
+    b.add(
+        b.random.choice(["Relu", "Relu", "Neg", "Abs", "Tanh", "Sigmoid", "Exp", "Erf", "LeakyRelu", costly]), b.pick()
+    )
 
 
 @step("map", 5)
