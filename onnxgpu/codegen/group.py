@@ -103,15 +103,23 @@ class CodegenContext:
 
         return max(reads_in(values), key=weight, default=None)
 
-    def by_stride(self, variables: Iterable[Expr], offset: Expr) -> list[Expr]:
-        """Returns the variables that move an offset, the one that moves it least first."""
+    def by_stride(self, variables: Iterable[Expr], offset: Expr, *, is_rough: bool = False) -> list[Expr]:
+        """Returns the variables that move an offset, the one that moves it least first.
+
+        If it `is_rough`, those count too that move it unevenly, as a Resize's scaled and clamped positions do.
+        """
         steps: dict[Expr, int] = {}
+        rough: dict[Expr, int] = {}
         for term, coefficient in algebra.terms_of(offset).items():
             factors = algebra.factors_of(term)
             step = abs(coefficient) * self.guess(volume(x for x in factors if x.is_uniform))
             for factor in factors:
                 if (variable := lowest_digit_of(factor)) is not None:
                     steps[variable] = min(step, steps.get(variable, step))
+                elif is_rough and len(factor.variables) == 1:
+                    (variable,) = factor.variables
+                    rough[variable] = min(step, rough.get(variable, step))
+        steps = rough | steps
         return sorted((x for x in reversed(list(variables)) if x in steps), key=steps.__getitem__)
 
 

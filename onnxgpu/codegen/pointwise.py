@@ -79,7 +79,7 @@ def _arranged(context: CodegenContext, variables: Index, stores: Sequence[Store]
     total = volume(x.extent for x in order)
     main = context.main_read(store.value for store in stores)
     storages = [store.storage for store in stores] + ([] if main is None else [main.attr])
-    read_order = [] if main is None else context.by_stride(order, main.args[1])
+    read_order = [] if main is None else context.by_stride(order, main.args[1], is_rough=True)
     is_transpose = bool(read_order) and order[-1] in read_order[1:] and context.guess(read_order[0].extent) >= 8
     is_transpose = is_transpose and main is not None and not _alternates_rows(order[-1], main.args[1])
     for count in dict.fromkeys((widest(total, min(storage.dtype.itemsize for storage in storages)), 1)):

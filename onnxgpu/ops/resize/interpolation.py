@@ -33,8 +33,9 @@ class Filter:
             sampling.linear_weight(distance) if self.cubic_a is None else sampling.cubic_weight(distance, self.cubic_a)
         )
 
-    def taps(self, stretch: Stretch, position: Expr, dtype: DType) -> sampling.Taps:
-        pixel, fraction = stretch.source(position, self.transformation).split(stretch.old, dtype)
+    def taps(self, stretch: Stretch, position: Expr, element: DType) -> sampling.Taps:
+        source = stretch.source(position, self.transformation)
+        pixel, fraction = source.split(stretch.old, sampling.working_type(element), keeps_ties=not element.is_float)
         if self.cubic_a is None:
             taps = sampling.linear_taps(pixel, fraction)
         else:
@@ -56,9 +57,11 @@ def with_positions(at: Index, stretches: Sequence[Stretch], positions: Sequence[
     return tuple(changed.get(axis, position) for axis, position in enumerate(at))
 
 
-def _blended(x: Tensor, stretches: Sequence[Stretch], how: Filter, dtype: DType) -> Tensor:
+def _blended(x: Tensor, stretches: Sequence[Stretch], how: Filter, result: DType) -> Tensor:
+    dtype = sampling.working_type(result)
+
     def element(*at: Expr) -> Expr:
-        taps = [how.taps(stretch, at[stretch.axis], dtype) for stretch in stretches]
+        taps = [how.taps(stretch, at[stretch.axis], result) for stretch in stretches]
         return sampling.blend(taps, lambda positions: x[with_positions(at, stretches, positions)].widen().cast(dtype))
 
     return build.generate(stretched_shape(x, stretches), element)
@@ -97,5 +100,5 @@ def interpolated(x: Tensor, stretches: Sequence[Stretch], how: Filter) -> Tensor
             plain.append(stretch)
     per_pass = (MOST_TAPS.bit_length() - 1) // how.radius
     for first in range(0, len(plain), per_pass):
-        y = _blended(y, plain[first : first + per_pass], how, dtype)
+        y = _blended(y, plain[first : first + per_pass], how, x.dtype)
     return views.elementwise(lambda value: _to_element(value, x.dtype), y) if stretches else x

@@ -48,9 +48,11 @@ class ExactCoordinate:
             return clamped((n if rounding == "floor" else n + d - 1) // d, size)
         return clamped((2 * n + d - int(rounding == "round_prefer_floor")) // (2 * d), size)
 
-    def split(self, size: Dim, dtype: DType) -> tuple[Expr, Expr]:
+    def split(self, size: Dim, dtype: DType, keeps_ties: bool = True) -> tuple[Expr, Expr]:
+        """Returns the pixel and the fraction. Only results that are rounded to integers need an exact division."""
         shifted = self.numerator + self.denominator  # unsigned division is quicker
-        return shifted // self.denominator - 1, (shifted % self.denominator).cast(dtype) / self.denominator.cast(dtype)
+        rest, whole = (shifted % self.denominator).cast(dtype), self.denominator.cast(dtype)
+        return shifted // self.denominator - 1, rest / whole if keeps_ties else rest * (1 / whole)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class FloatCoordinate:
         direction = "ceil" if rounding in ("round_prefer_floor", "ceil") else "floor"
         return to_index(apply(direction, self.value + shift), 0, size - 1)
 
-    def split(self, size: Dim, dtype: DType) -> tuple[Expr, Expr]:
+    def split(self, size: Dim, dtype: DType, keeps_ties: bool = True) -> tuple[Expr, Expr]:
         pixel, fraction = split_coordinate(self.value, size)
         return pixel, fraction.cast(dtype)
 

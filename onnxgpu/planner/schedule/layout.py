@@ -17,15 +17,16 @@ from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import FLOAT16, DType
 from onnxgpu.ir.expr import ONE, ZERO, Expr
 from onnxgpu.ir.scalar import to_expr
-from onnxgpu.ir.sizes import dense_strides, round_up, volume
+from onnxgpu.ir.sizes import current, dense_strides, round_up, volume
 from onnxgpu.ir.tensor import Constant, Index, Input, Layout, Map, Tensor
-from onnxgpu.ir.traverse import Substitution
+from onnxgpu.ir.traverse import Substitution, loads_in
 from onnxgpu.ir.views import replaced
 from onnxgpu.plan.data import Buffer, BufferKind
 from onnxgpu.planner.schedule.fuse import Group
 from onnxgpu.planner.schedule.half_storage import stored_in_float16
 
 DENSE = Layout()
+ENLARGEMENT = 4  # from which scattered stores of a tensor cost less than scattered reads of it
 ConstantKey = Callable[[NDArray[Any]], str]  # names a constant's buffer, alike for equal contents
 
 
@@ -127,6 +128,16 @@ def _operand_layouts(product: Product, expressions: Sequence[Expr]) -> Iterator[
             yield load.attr, [Layout(axis, product.alignment if is_slice[axis] else 1) for axis in steps]
 
 
+def _enlarged(group: Group) -> Iterator[tuple[Tensor, Layout]]:
+    """Yields each tensor that a map enlarges, as an upsampling does, with the layout that suits dense results."""
+    if group.anchor is None and not group.columns and group.rows:
+        size = current(next(iter(group.members)).size)
+        for load in loads_in(x.value for x in group.members.values()):
+            axes = [axis for axis, at in enumerate(load.args[1:]) if group.rows[-1] in at.variables]
+            if len(axes) == 1 and not load.attr.is_constant and current(load.attr.size) * ENLARGEMENT <= size:
+                yield load.attr, Layout(axes[0])
+
+
 class _Allocator:
     """A buffer is laid out as a product that reads it wants, or else for contiguous stores from its first kernel."""
 
@@ -151,6 +162,10 @@ class _Allocator:
         for group, _, _ in products:  # of all that write into a shared buffer, a product gains most from its layout
             for tensor in filter(self.places.__contains__, group.members):
                 self.wanted.setdefault(self._owner(tensor), [_natural(group, tensor, self.loop_order(group))])
+        for group in groups:
+            if any(x in destinations and destinations[x].is_dense for x in group.members):
+                for tensor, layout in _enlarged(group):
+                    self.wanted.setdefault(self._owner(tensor), [layout])
 
     def _owner(self, tensor: Tensor) -> Tensor:
         return self.places[tensor][0] if tensor in self.places else tensor
@@ -205,7 +220,8 @@ class _Allocator:
         if main is None or (main.attr.buffer.kind == "constant" and not group.is_constant):
             return []  # a weight has no say in layouts, and nor has a broadcast
         loop = [x for x in (*group.rows, *group.columns) if not x.is_const]
-        return context.by_stride(loop, main.args[1]) if main.args[1].variables.issuperset(loop[-1:]) else []
+        is_followed = main.args[1].variables.issuperset(loop[-1:])
+        return context.by_stride(loop, main.args[1], is_rough=not reductions) if is_followed else []
 
 
 def lay_out(

@@ -54,6 +54,18 @@ def convolution_and_reductions(b):
 
 
 @step("product")
+def sub_pixel_convolution(b):
+    x = b.pick("f", [4])
+    channels, size = b.shape(x)[1], b.random.choice([2, 2, 3])
+    require(isinstance(channels, int) and max(values[x].size for values in b.runs) * 8 * size**2 <= b.most_terms)
+    shape = [b.random.choice([4, 8]) * size**2, channels, 1, 1]
+    weights = b.fresh(shape, scale=channels**-0.5, is_weight=True)
+    x = b.add("Conv", x, weights, *([b.fresh(shape[:1])] if b.chance(0.8) else []), is_pooled=False)
+    b.add("DepthToSpace", x, blocksize=size, mode=b.random.choice(["CRD", "CRD", "DCR"]))
+    b.attempt(b.random.choice([convolution, maps.activation]))
+
+
+@step("product")
 def transposed_convolution(b):
     x = b.pick("f", range(3, 5))
     channels, kernel = b.shape(x)[1], [b.random.randint(1, 4) for _ in b.shape(x)[2:]]
