@@ -47,6 +47,8 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
+DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;

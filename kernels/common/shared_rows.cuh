@@ -18,14 +18,21 @@ template <class T> struct Moments {
     part0[0] += 1, offsets += offset, part2[0] += offset * offset;
   }
 
+  // Merges wait for each other, and a full division would be most of each. An error in the last place costs no digit.
+  static DEVICE T over_count(T x, T count) {
+    if constexpr (is_same<T, float>) return quick_div(x, count);
+    else return x / count;
+  }
+
   DEVICE void settle() {
-    const T shift = part0[0] == 0 ? 0 : offsets / part0[0];
+    const T shift = part0[0] == 0 ? 0 : over_count(offsets, part0[0]);
     part1[0] += shift, part2[0] = op_max(part2[0] - offsets * shift, part2[0] - part2[0] == 0 ? T(0) : part2[0]), offsets = 0;
   }
 
   DEVICE void merge(const Moments& other, const Arguments&) {
     if (other.part0[0] == 0) return;
-    const T count = part0[0] + other.part0[0], distance = other.part1[0] - part1[0], shift = distance * (other.part0[0] / count);
+    const T count = part0[0] + other.part0[0], distance = other.part1[0] - part1[0];
+    const T shift = part0[0] == 0 ? distance : distance * over_count(other.part0[0], count);
     part2[0] += other.part2[0] + shift * part0[0] * distance, part1[0] += shift, part0[0] = count;
   }
 };
@@ -52,11 +59,11 @@ template <class Tile> struct SharedRows {
     for (int slot = 0; slot < SLOTS; ++slot) totals[slot] = Total::identity(p);
   }
 
-  // Calls use(row, total) with the merger of entry(row, i) for each i under `count`.
-  template <class Total, class Entry, class Use> DEVICE void merge(Index count, Entry entry, Use use) const {
+  // Calls use(row, total) with the merger of entry(row, i) for each i under `count`. Rows start at warp `first_warp`.
+  template <class Total, class Entry, class Use> DEVICE void merge(Index count, Entry entry, Use use, int first_warp = 0) const {
 #pragma unroll 1
     for (int first_row = 0; first_row < ROWS; first_row += THREADS / TEAM) {
-      const int row = first_row + threadIdx.x / TEAM;
+      const int row = first_row + (threadIdx.x + THREADS - first_warp * 32 % THREADS) % THREADS / TEAM;
       Total total = Total::identity(p);
 #pragma unroll 4
       for (Index i = threadIdx.x % TEAM; i < (row < ROWS ? count : 0); i += TEAM) total.merge(entry(row, i), p);
@@ -86,9 +93,11 @@ template <class Tile> struct SharedRows {
     merge_block(totals, memory, [&](int row, const Total& total) { saved[row * chunks] = bit_cast<Bits<Total>>(total); });
   }
 
-  template <class Total> DEVICE void merge_chunks(const uint32* partials, Total (&rows)[ROWS]) const {
+  // With few rows, totals of different `number` fall to different warps, whose loads then overlap.
+  template <class Total> DEVICE void merge_chunks(const uint32* partials, Total (&rows)[ROWS], int number) const {
     const Bits<Total>* saved = reinterpret_cast<const Bits<Total>*>(partials) + unit * ROWS * chunks;
-    merge<Total>(chunks, [&](int row, Index i) { return bit_cast<Total>(saved[row * chunks + i]); }, [&](int row, const Total& total) { rows[row] = total; });
+    auto entry = [&](int row, Index i) { return bit_cast<Total>(saved[row * chunks + i]); };
+    merge<Total>(chunks, entry, [&](int row, const Total& total) { rows[row] = total; }, number * ((ROWS * TEAM + 31) / 32));
   }
 
   // Gives each of the thread's slots the total of its row.

@@ -23,6 +23,7 @@ float fmaf(float, float, float) noexcept;
 
 DEVICE void let_successor_start() {}
 DEVICE void wait_for_inputs() {}
+DEVICE void prefetch_to_l2(const void*) {}
 
 template <class To, class From> DEVICE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
 

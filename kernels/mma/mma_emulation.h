@@ -24,7 +24,6 @@ template <int PENDING> DEVICE void wait_for_copies() {
   while (own.landed != own.started && own.ring[own.landed % PendingCopies::MOST].group + PENDING < own.groups) own.land_oldest();
 }
 
-DEVICE void prefetch_to_l2(const void*) {}
 DEVICE uint32 load_word(SharedAddress from) { return shared_at<uint32>(from); }
 DEVICE void store_word(SharedAddress to, uint32 word) { shared_at<uint32>(to) = word; }
 DEVICE void store_16_bytes(SharedAddress to, const uint32* words) { __builtin_memcpy(shared_at<uint8[16]>(to), words, 16); }

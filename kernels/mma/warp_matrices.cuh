@@ -37,8 +37,6 @@ template <class Layout> DEVICE Layout& dynamic_shared_as() {
   return *reinterpret_cast<Layout*>(memory);
 }
 
-DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 DEVICE uint32 load_word(SharedAddress from) {
   uint32 word;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from));

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen import cpp
-from onnxgpu.codegen.group import CodegenContext, Reduction, Store, with_last
+from onnxgpu.codegen.group import CodegenContext, Reduction, Store, reads_in, with_last
 from onnxgpu.codegen.lanes import Lanes, widest
-from onnxgpu.codegen.pointwise import blocks_for
+from onnxgpu.codegen.pointwise import SECTOR_BYTES, blocks_for
 from onnxgpu.codegen.writer import Block, KernelWriter
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import Dim, current, is_small, unflatten, volume
 from onnxgpu.ir.tensor import Combiner, Index
 from onnxgpu.ir.traverse import Substitution, touches_memory, walk
@@ -23,7 +23,9 @@ from onnxgpu.plan.data import Launch
 SHORT_ROW = 16  # one thread takes a row this short, whatever its stride
 CACHE_BYTES = 320  # of registers a thread, to read a row once for all passes
 UNROLLED_STEPS = 32
+LINE_BYTES = 128
 THREADS_TO_FILL_A_MULTIPROCESSOR = 512
+FULL_WAVE = 4  # times those threads
 _MOST_CACHING_PARTS = 256  # so many threads can each have all the registers
 
 
@@ -44,7 +46,7 @@ def _power_of_two_from(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _choose_split(context: CodegenContext, rows: int, vectors: Dim, along_columns: bool) -> RowSplit:
+def _choose_split(context: CodegenContext, rows: int, vectors: Dim, along_columns: bool, vector_bytes: int) -> RowSplit:
     wanted = context.options.target.multiprocessors * THREADS_TO_FILL_A_MULTIPROCESSOR
     if not isinstance(vectors, int):  # few and coarse guards
         vectors = 128 if is_small(vectors, 512) else 1024 if is_small(vectors, 16384) else 65536
@@ -52,6 +54,11 @@ def _choose_split(context: CodegenContext, rows: int, vectors: Dim, along_column
     if along_columns:
         least = min(_power_of_two_from(vectors), 32)
         parts = min(max(least, min(_power_of_two_from(vectors) // 4, max(to_fill, 256))), 1024)
+        # A thread with under a sector to load mostly waits, so several waves of such threads become fewer.
+        while (
+            rows * parts > FULL_WAVE * wanted and vectors * vector_bytes / parts < SECTOR_BYTES <= parts * vector_bytes
+        ):
+            parts //= 2
         return RowSplit(max(parts, 128 if rows * parts >= wanted else 64), parts, True)
     parts = 1 if vectors <= SHORT_ROW else min(to_fill, _power_of_two_from(vectors) // 4, 128)
     return RowSplit(max(128, parts * min(_power_of_two_from(rows), 4)), parts, False)
@@ -82,6 +89,15 @@ def is_weight(x: Expr) -> bool:
     return x.op == "read" and x.attr.buffer.kind == "constant" and not any(arg.reads for arg in x.args)
 
 
+def prefetch_weights(body: Block, values: Sequence[Expr], threads: int) -> None:
+    """Has the grid's first threads bring a line of each weight into L2, so that no later step waits for memory."""
+    for storage in dict.fromkeys(x.attr for x in reads_in(values) if is_weight(x)):
+        if storage.start is ZERO and (nbytes := storage.buffer.nbytes).is_const:
+            line, lines = f"uint64(blockIdx.x) * {threads} + threadIdx.x", -(-nbytes.attr // LINE_BYTES)
+            address = f"(const char*){body.writer.pointer(storage)} + ({line}) * {LINE_BYTES}"
+            body.line(f"if ({line} < {lines}) prefetch_to_l2({address});")
+
+
 class _RowKernel:
     """One kernel under construction, with its choice of lanes and threads for the rows and columns."""
 
@@ -104,7 +120,8 @@ class _RowKernel:
         self.place = Substitution(zip((*rows, *columns), digits, strict=True))
         self.width = 1 if self.along_columns else count
         vectors = context.assumptions.size(self.column.extent)
-        self.split = _choose_split(context, context.guess(self.row.extent), vectors, self.along_columns)
+        vector_bytes = count * (4 if main is None else main.attr.dtype.itemsize)
+        self.split = _choose_split(context, context.guess(self.row.extent), vectors, self.along_columns, vector_bytes)
         self.steps = -(-vectors // self.split.parts) if isinstance(vectors, int) else None
         self.cached: dict[Expr, str] = {}
         self.detail = f"{context.guess(row_total)} rows of {current(vectors) * count // self.width}"

@@ -109,6 +109,8 @@ class _StencilKernel:
         terms = self.terms(values, [[start + i for i in range(x)] for start, x in zip(starts, parts, strict=True)])
         if step is ZERO:
             _fetch(body, self.lanes, filter(rows.is_weight, reads_in(x for _, own in terms for x in own)))
+        else:
+            rows.prefetch_weights(body, values, THREADS)
         body.line("wait_for_inputs();")
         body.line("if (!is_live) return;")
         body.line(f"Total totals[] = {{{', '.join(['Total::identity(p)'] * self.tile.outputs)}}};")

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxgpu.codegen import cpp
-from onnxgpu.codegen.group import CodegenContext, Reduction, Storage, Store
+from onnxgpu.codegen.group import CodegenContext, Reduction, Storage, Store, reads_in
 from onnxgpu.codegen.lanes import Lanes
 from onnxgpu.codegen.pointwise import blocks_for
-from onnxgpu.codegen.rows import define_total, is_dot_product
+from onnxgpu.codegen.rows import define_total, is_dot_product, is_weight, prefetch_weights
 from onnxgpu.codegen.shared_rows.tiling import LONG_COLUMN, THREADS, Tiling, total_bytes
 from onnxgpu.codegen.shared_rows.variance import deviations_in, results_in
 from onnxgpu.codegen.structs import define_tile
@@ -32,6 +32,7 @@ MOST_UNSPLIT_TURNS = 16  # of a thread, up to which a second launch costs more t
 MOST_TURNS = 256  # which keeps a thread's sums short, and so accurate
 MOST_CHUNKS = 256  # that are made only to fill the GPU, since every later block merges them
 BYTES_IN_FLIGHT = 64  # of each thread
+MOST_CACHED_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,15 @@ class _Kernels:
         return body.writer.pointer(storage, is_written=is_written)
 
     @contextlib.contextmanager
-    def _sweep(self, body: Block, values: Sequence[Expr]) -> Iterator[Block]:
-        """Yields the body of a loop over the thread's positions, which loads several before it uses the first."""
-        lanes, position = self.lanes, self.tiling.position
+    def _sweep(self, body: Block, values: Sequence[Expr], merged: Sequence[_Total]) -> Iterator[Block]:
+        """Yields the body of a loop over the thread's positions, which loads several before it uses the first.
+
+        Earlier launches' totals are `merged` while the first loads are under way.
+        """
+        lanes, position, first = self.lanes, self.tiling.position, body.writer.fresh("first")
         reads = lanes.fetchable(values)
-        moving = {read: body.writer.fresh("ahead") for read in reads if position in read.variables}
+        fixed = {read: body.writer.fresh("fixed") for read in reads if position not in read.variables}
+        moving = {x: body.writer.fresh("ahead") for x in reads if x not in fixed and not self._stays_cached(x)}
         ahead = max(1, min(8, BYTES_IN_FLIGHT // max(1, sum(map(lanes.packed_bytes, moving)))))
         limit, stride = body.value(self.positions), body.value(self.chunks * self.side)
         body.writer.allow_for(self.positions + self.chunks * self.side * 2 * ahead)
@@ -111,34 +116,48 @@ class _Kernels:
         def each(block: Block) -> Iterator[Block]:
             block.line("#pragma unroll")
             with block.nested(f"for (int turn = 0; turn < {ahead}; ++turn)") as inner:
-                inner.line(f"const Index position = first + turn * {stride};")
+                inner.line(f"const Index position = {first} + turn * {stride};")
                 inner.line(f"if (position >= {limit}) continue;")
                 yield inner
 
-        with body.nested("if (own.has_positions())") as scope:
-            for read in (x for x in reads if x not in moving):
-                text, name = lanes.fetch(scope, read), body.writer.fresh("fixed")
-                scope.line(f"const auto {name} = {text};")
-                scope.fetched[read] = name
-            scope.line("#pragma unroll 1")
-            with scope.nested(f"for (Index first = own.first(); first < {limit}; first += {ahead} * {stride})") as loop:
+        def fetch(block: Block) -> None:
+            with each(block) as inner:
                 for read, name in moving.items():
-                    loop.line(f"{lanes.packed_type(read)} {name}[{ahead}];")
-                with each(loop) as block:
-                    for read, name in moving.items():
-                        block.line(f"{name}[turn] = {lanes.fetch(block, read)};")
-                with each(loop) as block:
-                    block.fetched.update({read: f"{name}[turn]" for read, name in moving.items()})
-                    yield block
+                    inner.line(f"{name}[turn] = {lanes.fetch(inner, read)};")
 
-    def _reduce(self, body: Block, totals: Sequence[_Total]) -> None:
+        for read, name in fixed.items():
+            body.line(f"const auto {name} = {lanes.fetch(body, read)};")
+        for read, name in moving.items():
+            body.line(f"{lanes.packed_type(read)} {name}[{ahead}];")
+        body.line(f"Index {first} = own.has_positions() ? own.first() : {limit};")
+        fetch(body)
+        self._merge(body, merged)
+        body.line("#pragma unroll 1")
+        with body.nested(f"while ({first} < {limit})") as loop:
+            with each(loop) as block:
+                block.fetched.update(fixed | {read: f"{name}[turn]" for read, name in moving.items()})
+                yield block
+            loop.line(f"{first} += {ahead} * {stride};")
+            fetch(loop)
+
+    def _stays_cached(self, read: Expr) -> bool:
+        """Returns whether a read is of a few weights, which are not worth the registers to load them ahead."""
+        return is_weight(read) and self.context.guess(read.attr.buffer.nbytes) <= MOST_CACHED_BYTES
+
+    def _merge(self, body: Block, totals: Sequence[_Total]) -> None:
+        for total in totals:
+            body.line(f"own.merge_chunks({self._partials_of(body, total)}, rows{total.number}, {total.number});")
+        for total in totals:
+            self._take_results(body, total)
+
+    def _reduce(self, body: Block, totals: Sequence[_Total], merged: Sequence[_Total]) -> None:
         """Writes one pass over the block's chunk, and the merging of its threads' totals."""
         values = [self.place.all(total.values) for total in totals]
         every_value, slot = [x for each in values for x in each], f"lane / {self.tiling.slot_lanes}"
         for n in (total.number for total in totals):
             body.line(f"Total{n} total{n}[Tile::SLOTS];")
             body.line(f"own.clear(total{n});")
-        with self._sweep(body, every_value) as block, self.lanes.loop(block, every_value) as lane:
+        with self._sweep(body, every_value, merged) as block, self.lanes.loop(block, every_value) as lane:
             for total, terms in zip(totals, values, strict=True):
                 lane.line(f"total{total.number}[{slot}].add(0, {', '.join(map(lane.value, terms))}, p);")
         for total in totals:
@@ -157,10 +176,14 @@ class _Kernels:
         slot = f"{{lane}} / {self.tiling.slot_lanes}"
         body.bound.update({x.attr: f"result{n}[{slot}].part{k}[0]" for k, x in enumerate(total.results)})
 
-    def _store(self, body: Block, totals: Sequence[_Total], rows: Sequence[Store], elements: Sequence[Store]) -> None:
+    def _store_elements(self, body: Block, elements: Sequence[Store], merged: Sequence[_Total]) -> None:
         if elements := [store.placed(self.place) for store in elements]:
-            with self._sweep(body, [store.value for store in elements]) as block:
+            with self._sweep(body, [store.value for store in elements], merged) as block:
                 self.lanes.store(block, elements)
+        else:
+            self._merge(body, merged)
+
+    def _store_rows(self, body: Block, totals: Sequence[_Total], rows: Sequence[Store]) -> None:
         if rows:
             bound = {x.attr: f"rows{y.number}[i].part{k}[0]" for y in totals for k, x in enumerate(y.results)}
             with body.nested(
@@ -202,6 +225,8 @@ class _Kernels:
             body.line("let_successor_start();")
             body.line(f"const SharedRows<Tile> own(p, {body.value(chunk_blocks)}, {body.value(self.chunks)});")
             body.line("const Index batch = own.batch, vector = own.vector();")
+            cached = filter(self._stays_cached, reads_in(store.value for store in elements))
+            prefetch_weights(body, list(cached), THREADS)
             body.line("wait_for_inputs();")
             body.line(f"if (batch >= {body.value(tiling.batch.extent)}) return;")
             for total in totals:
@@ -209,13 +234,11 @@ class _Kernels:
             if passes:
                 words = max(x.nbytes for each in passes for x in each) // 4
                 body.line(f"alignas(16) SHARED uint32 entries[Tile::THREADS * Tile::SLOTS * {words}];")
-            for total in merged:
-                body.line(f"own.merge_chunks({self._partials_of(body, total)}, rows{total.number});")
-            for total in merged:
-                self._take_results(body, total)
             for each in passes:
-                self._reduce(body, each)
-            self._store(body, totals, rows, elements)
+                self._reduce(body, each, merged)
+                merged = ()
+            self._store_elements(body, elements, merged)
+            self._store_rows(body, totals, rows)
         writer.allow_for(blocks := self.units * chunk_blocks)
         guess = self.context.guess
         count, length = guess(self.units) * tiling.tile // tiling.group, guess(self.positions) * tiling.group
