@@ -6,6 +6,9 @@
 // memory, and any others come from L2 each time. Then each thread advances CELLS cells, each one unit of one sequence,
 // and the new hidden state goes to the shared memory of every block. A GRU that resets early does all that twice a step.
 //
+// A layer too wide for that is STEPWISE: a launch takes one step, from the states `initial` to `states`. Its CLUSTER
+// blocks are then no cluster, so they may fill the GPU, and each reads the whole hidden state from memory.
+//
 // recurrent_layer.cuh describes what is generated. The weights are [direction][rank][warp][slice][gate][lane] fragments.
 #pragma once
 #include "hopper.cuh"
@@ -14,13 +17,13 @@
 constexpr int WARPS = THREADS / 32, GROUPS = UNITS / 16, COLUMN_TILES = (ROWS + 7) / 8, CELLS = (ROWS * UNITS + THREADS - 1) / THREADS;
 constexpr int PER_CHUNK = 16 / sizeof(Element), DEPTH = PARTS * SLICES * 2 * PER_CHUNK, HELD_SLICES = SLICES_IN_REGISTERS + SLICES_IN_SHARED;
 constexpr int VECTOR_PITCH = (PARTS * SLICES | 1) * 2 * PER_CHUNK;  // an odd number of slices, so that rows fall in different banks
-constexpr bool ROUNDS_TO_TF32 = is_same<Element, float> && !IS_EXACT;
+constexpr bool ROUNDS_TO_TF32 = is_same<Element, float> && !IS_EXACT, HAS_PEERS = CLUSTER > 1 && !STEPWISE;
 
 using Fragment = Packed<uint32, 4>;
 
 struct SharedMemory {
   Fragment weights[SLICES_IN_SHARED ? WARPS * SLICES_IN_SHARED * GATES * 32 : 1];
-  Element vectors[2][ROWS][VECTOR_PITCH];  // what the weights multiply; a peer may fill one while the other is still read
+  Element vectors[2 - STEPWISE][ROWS][VECTOR_PITCH];  // what the weights multiply; a peer may fill one while the other is still read
   float partials[PARTS][GATES][ROWS][UNITS + 4];
   Element outgoing[CELLS * THREADS];
   uint64 filled[2];  // the barriers of the vectors
@@ -154,13 +157,24 @@ struct Exchange {
 
   DEVICE void start() const {
     constexpr int PADDING = DEPTH - CLUSTER * UNITS;
-    if constexpr (PADDING > 0)
+    if constexpr (PADDING > 0 && !STEPWISE)
       for (int i = threadIdx.x; i < 2 * ROWS * PADDING; i += THREADS) memory.vectors[i % 2][i / 2 % ROWS][CLUSTER * UNITS + i / 2 / ROWS] = {};
-    if constexpr (CLUSTER > 1) {
+    if constexpr (HAS_PEERS) {
       if (threadIdx.x < 32 && is_elected()) barrier_init(shared_address(memory.filled), 1), barrier_init(shared_address(memory.filled + 1), 1), publish_barriers();
       __syncthreads();
       if (threadIdx.x == 0) expect(0), expect(1);
       cluster_sync();
+    }
+  }
+
+  DEVICE void fetch(const Value* hidden) const {
+    constexpr int LANES = WIDTH % 4 ? 1 : 4;
+#pragma unroll 8
+    for (int i = threadIdx.x * LANES; i < rows * DEPTH; i += THREADS * LANES) {
+      const int row = i / DEPTH, unit = i % DEPTH;
+      const auto values = load<LANES>(hidden + row * WIDTH + op_min(unit, WIDTH - LANES));
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) memory.vectors[0][row][unit + lane] = as_operand(unit < WIDTH ? values[lane] : 0);
     }
   }
 
@@ -169,10 +183,10 @@ struct Exchange {
 #pragma unroll
     for (int i = 0; i < CELLS; ++i) {
       const uint32 cell = i * THREADS + threadIdx.x;
-      if constexpr (CLUSTER > 1) memory.outgoing[cell] = as_operand(values[i]);
+      if constexpr (HAS_PEERS) memory.outgoing[cell] = as_operand(values[i]);
       else if (cell / UNITS < rows) memory.vectors[buffer()][cell / UNITS][cell % UNITS] = as_operand(values[i]);
     }
-    if constexpr (CLUSTER > 1) {
+    if constexpr (HAS_PEERS) {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < CELLS; ++i) {
@@ -190,10 +204,10 @@ struct Exchange {
 
   template <int FIRST, int LAST> DEVICE void receive_and_multiply(const WarpWeights& own) {
     __syncthreads();  // all have read `partials`
-    if constexpr (CLUSTER > 1) wait_phase(shared_address(memory.filled + buffer()), received >> 1 & 1);
+    if constexpr (HAS_PEERS) wait_phase(shared_address(memory.filled + buffer()), received >> 1 & 1);
     own.multiply<FIRST, LAST>(memory, buffer());
     __syncthreads();
-    if constexpr (CLUSTER > 1)
+    if constexpr (HAS_PEERS)
       if (threadIdx.x == THREADS - 1) expect(buffer());
     ++received;
   }
@@ -236,7 +250,8 @@ KERNEL(THREADS, 1) {
   own.in_global = reinterpret_cast<const Fragment*>(weights(p)) + ((direction * CLUSTER + rank) * WARPS + warp) * (SLICES * GATES * 32) + lane;
   own.in_shared = memory.weights + warp * (SLICES_IN_SHARED * GATES * 32) + (SLICES_IN_SHARED ? lane : 0);
   if (!WEIGHTS_ARE_CONSTANT) wait_for_inputs();
-  own.fetch();
+  const Index first_step = first_step_of(p);
+  if (!STEPWISE || first_step < s.steps()) own.fetch();
   if (WEIGHTS_ARE_CONSTANT) wait_for_inputs();
 
   Index longest = 0;
@@ -253,12 +268,13 @@ KERNEL(THREADS, 1) {
 #pragma unroll
     for (int k = 0; k < STATES; ++k)
       if (cell.length) cell.values.states[k] = initial(p)[state_offset(s, k, direction, cell.row) + cell.unit];
-    cell.fetch_projected(p, s, direction, 0), vector[i] = cell.values.states[0];
+    cell.fetch_projected(p, s, direction, first_step), vector[i] = cell.values.states[0];
   }
-  if (longest) exchange.send(vector);
+  if constexpr (STEPWISE) exchange.fetch(initial(p) + state_offset(s, 0, direction, first_row)), longest = op_min<Index>(longest, first_step + 1);
+  else if (longest) exchange.send(vector);
 
 #pragma unroll 1
-  for (Index step = 0; step < longest; ++step) {
+  for (Index step = first_step; step < longest; ++step) {
     constexpr int LATE = EARLY_GATES % GATES;
     if constexpr (LATE > 0) {
       exchange.receive_and_multiply<0, LATE>(own);
@@ -277,11 +293,11 @@ KERNEL(THREADS, 1) {
         for (int k = 0; k < STATES; ++k) cell.values.states[k] = next[k];
         vector[i] = next[0];
       }
-    if (step + 1 < longest) exchange.send(vector);  // nothing may be on its way to a block that exits
+    if (!STEPWISE && step + 1 < longest) exchange.send(vector);  // nothing may be on its way to a block that exits
 #pragma unroll
     for (int i = 0; i < CELLS; ++i) {
       Cell& cell = cells[i];
-      cell.fetch_projected(p, s, direction, step + 1);
+      if (!STEPWISE) cell.fetch_projected(p, s, direction, step + 1);
       if (WRITES_SEQUENCE && step < cell.length)
         store<1>(sequence(p) + state_offset(s, time_of(direction, step, cell.length), direction, cell.row) + cell.unit, cell.values.states);
     }
@@ -292,6 +308,6 @@ KERNEL(THREADS, 1) {
     if (const Cell& cell = cells[i]; is_real(cell)) {
 #pragma unroll
       for (int k = 0; k < STATES; ++k) states(p)[state_offset(s, k, direction, cell.row) + cell.unit] = cell.values.states[k];
-      clear_after(p, s, direction, cell.row, cell.length, cell.unit);
+      if (first_step == 0) clear_after(p, s, direction, cell.row, cell.length, cell.unit);
     }
 }

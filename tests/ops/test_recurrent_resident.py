@@ -108,6 +108,41 @@ def test_exact_float32_stays_exact(device, hopper, cell):
     assert {"recurrent (exact)", "recurrent (cluster)"} <= set().union(*map(kinds_of, kernels))
 
 
+@pytest.mark.parametrize(
+    ("cell", "dtype", "width"),
+    [
+        ("LSTM", np.float16, 72),
+        ("GRU-late", np.float32, 41),
+        pytest.param("RNN", np.float16, 90, marks=pytest.mark.slow),
+    ],
+)
+def test_a_launch_for_each_step(device, tensor_cores, cell, dtype, width):
+    with recurrent_tile(is_stepwise=True, units=16, parts=2, rows=8):
+        check(drawn(Draw(width), cell, dtype, steps=5, batch=11, width=width), device, "stepwise")
+
+
+def test_launches_beyond_a_free_number_of_steps_keep_the_states(device, tensor_cores):
+    case = plain("LSTM", 3, 3, 40)
+    with recurrent_tile(is_stepwise=True, units=16), case.session(device) as session:
+        for steps, batch in (3, 3), (2, 2), (12, 2), (13, 9):
+            check_session(session, case.model, {"x0": random(steps, batch, 8, dtype=np.float16)})
+
+
+@pytest.mark.slow
+def test_steps_with_lengths_against_onnxruntime(device, tensor_cores):
+    case = plain("LSTM", 12, 5, 72, np.float32, lengths=i32([12, 3, 0, 7, 1]))
+    with recurrent_tile(is_stepwise=True, units=32):
+        check(case, device, "stepwise", oracle=evaluate_with_onnxruntime)
+
+
+@pytest.mark.parametrize(
+    ("arch", "width", "launches"), [("sm_90a", 512, 1), ("sm_90a", 2048, 7), ("sm_86", 128, 1), ("sm_86", 512, 7)]
+)
+def test_only_wide_layers_take_a_launch_for_each_step(arch, width, launches):
+    case = plain("LSTM", 7, 2, width, directions=1)
+    assert sum(x.kernel.family == "recurrent" for x in plan_for(case.model, case.feeds, arch).launches) == launches
+
+
 @pytest.mark.slow
 def test_a_cluster_of_16_blocks(device, hopper):
     with recurrent_tile(units=16):
@@ -124,10 +159,8 @@ def test_nan_stays_in_its_own_sequence(device, hopper):
 
 
 def recurrent_kernel(case, arch, **options):
-    (kernel,) = (
-        x.kernel for x in plan_for(case.model, case.feeds, arch, **options).launches if x.kernel.family == "recurrent"
-    )
-    return kernel
+    launches = plan_for(case.model, case.feeds, arch, **options).launches
+    return next(x.kernel for x in launches if x.kernel.family == "recurrent")
 
 
 @pytest.mark.parametrize(
@@ -140,7 +173,7 @@ def recurrent_kernel(case, arch, **options):
         (np.float32, "sm_75", "tf32", 64, "exact"),
         (np.float16, "sm_75", "tf32", 64, "float16"),
         (np.float16, "sm_70", "tf32", 64, None),
-        (np.float16, "sm_86", "tf32", 300, None),
+        (np.float16, "sm_86", "tf32", 300, "float16"),
     ],
 )
 def test_tensor_cores_take_only_what_the_precision_and_the_gpu_allow(dtype, arch, precision, width, element):
@@ -158,6 +191,8 @@ def test_tensor_cores_take_only_what_the_precision_and_the_gpu_allow(dtype, arch
         ("GRU", 1, 1024, np.float16, "sm_120"),
         ("RNN", 64, 256, np.float32, "sm_86"),
         ("LSTM", 4, 128, np.float16, "sm_75"),
+        ("LSTM", 32, 2048, np.float16, "sm_90a"),
+        ("LSTM", 1, 1024, np.float32, "sm_86"),
         ("LSTM", 100, 128, np.float32, "sm_75"),
     ],
 )
@@ -187,6 +222,7 @@ def test_every_tile_places_each_slice_once_and_within_its_memory():
         ("GRU", 1, 1100, np.float16),
         ("GRU-late", 37, 384, np.float32),
         ("RNN", 300, 64, np.float16),
+        ("LSTM", 9, 1500, np.float16),
     ],
 )
 def test_many_clusters_and_steps(device, cell, batch, width, dtype):

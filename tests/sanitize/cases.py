@@ -313,7 +313,8 @@ def _resident_recurrent():
         Case("recurrent (resident)", *_recurrent_layer("LSTM", 4, 37)),
         Case("recurrent (cluster)", *_recurrent_layer("GRU", 3, 200, direction="reverse")),
         Case("recurrent (exact)", *_recurrent_layer("GRU", 3, 150), {"precision": "fp32"}),
-        Case("recurrent (streamed)", *_recurrent_layer("LSTM", 4, 650)),
+        Case("recurrent (streamed)", *_recurrent_layer("GRU", 3, 750)),
+        Case("recurrent (stepwise)", *_recurrent_layer("LSTM", 4, 1100)),
     ]
 
 

@@ -81,10 +81,14 @@ def with_tile(tile, generator=None):
 def recurrent_tile(resident_clusters=None, **fields):
     """Every recurrent layer on tensor cores takes its likeliest tile, with these fields changed."""
     ranked = recurrent_tiles.tiles_for
+
+    def changed(work):
+        likeliest = next(x for x in ranked(work) if not x.is_stepwise)
+        return [dataclasses.replace(likeliest, **fields)]
+
     with contextlib.ExitStack() as stack:
         if resident_clusters:
             stack.enter_context(mock.patch.object(recurrent_tiles.Tile, "resident_clusters", resident_clusters))
-        changed = lambda work: [dataclasses.replace(ranked(work)[0], **fields)]  # noqa: E731
         stack.enter_context(mock.patch.object(recurrent_tiles, "tiles_for", changed))
         yield
 

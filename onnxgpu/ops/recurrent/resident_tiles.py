@@ -13,6 +13,7 @@ _ROW_COUNTS = (8, 16, 24, 32, 48, 64)
 _EXACT_ROW_COUNTS = (1, 2, 4, 8)
 _OTHER_REGISTERS = 36  # for addresses and the cell's arithmetic
 _FRAGMENT_BYTES = 512
+_STEP_LAUNCH_CYCLES = 4000  # with the trips to memory that follow one another in it
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -44,6 +45,7 @@ class Tile:
     units: int
     parts: int
     rows: int
+    is_stepwise: bool = False
 
     @property
     def cluster(self) -> int:
@@ -69,7 +71,7 @@ class Tile:
     @property
     def _buffer_bytes(self) -> int:
         """The shared memory that holds no weights."""
-        vectors = 2 * self.rows * (self.parts * self.slices | 1) * 32
+        vectors = (2 - self.is_stepwise) * self.rows * (self.parts * self.slices | 1) * 32
         partials = self.parts * self.work.gates * self.rows * (self.units + 4) * 4
         return vectors + partials + self._cells * 32 * self.warps * self.work.itemsize + 32
 
@@ -111,14 +113,14 @@ class Tile:
     @property
     def resident_clusters(self) -> int:
         """How many run at once for each direction. Large ones leave some multiprocessors over."""
-        sevenths = 7 if self.cluster <= 2 else 6 if self.cluster <= PORTABLE_CLUSTER else 5
+        sevenths = 7 if self.cluster <= 2 or self.is_stepwise else 6 if self.cluster <= PORTABLE_CLUSTER else 5
         usable = self.work.multiprocessors * sevenths // 7
         return max(1, usable // self.cluster // self.work.directions)
 
     @property
     def least_clusters(self) -> int:
         """How many a batch is spread over, though fewer could hold it. Those that read L2 would slow each other."""
-        return 1 if self.streamed_bytes else self.resident_clusters
+        return 1 if self.streamed_bytes or self.is_stepwise else self.resident_clusters
 
     def cycles(self) -> float:
         """Returns an estimate of the time of one step of the whole batch."""
@@ -129,23 +131,32 @@ class Tile:
         products = self.slices * max(_ceil_div(self.warps, 4) * work.gates * column_tiles * issue, 24 * work.products)
         products += products // 4 * (self.warps <= 4)  # a scheduler's lone warp has no other to hide its waits
         loads = (in_shared * self._slice_bytes + self.warps * self.slices * column_tiles * 256 * work.products) / 128
+        cells = _ceil_div(rows * self.units, 32 * self.warps) * (120 + 4 * self.parts * work.gates)
+        if self.is_stepwise:
+            blocks = clusters * self.cluster * work.directions
+            nbytes = self.slices * self._slice_bytes + 4 * rows * work.width
+            fetching = nbytes / min(48, 2500 / min(blocks, work.multiprocessors))
+            waves = _ceil_div(blocks, work.multiprocessors)
+            return _STEP_LAUNCH_CYCLES + waves * (fetching + max(products, loads) + cells)
         blocks = min(clusters, self.resident_clusters) * self.cluster * work.directions
         streaming = self.streamed_bytes / min(48, 2500 / blocks, in_flight * self._slice_bytes / 600)
-        cells = _ceil_div(rows * self.units, 32 * self.warps) * (120 + 4 * self.parts * work.gates)
         exchange = 300 + rows * work.width * work.itemsize / 16 if self.cluster > 1 else 0
         step = max(products, loads) + streaming + work.products * (100 + 4 * self.warps + cells + exchange)
         return step * _ceil_div(clusters, self.resident_clusters)
 
     def __str__(self) -> str:
         blocks = f"{self.cluster} block{'s' * (self.cluster > 1)} of {self.warps} warps"
-        return f"{blocks} for {self.rows} sequence{'s' * (self.rows > 1)}"
+        return f"{blocks} for {self.rows} sequence{'s' * (self.rows > 1)}{', one step' * self.is_stepwise}"
 
 
 def _tiles(work: Workload) -> Iterator[Tile]:
     clusters = range(1, work.largest_cluster + 1)
-    for units, parts in itertools.product({16 * _ceil_div(work.width, 16 * x) for x in clusters}, (1, 2, 3, 4, 8)):
-        tile = Tile(work, units, parts, 1)
-        if tile.warps > _MOST_WARPS or (parts > 1 and tile.slices < 2):
+    shapes = itertools.product({16 * _ceil_div(work.width, 16 * x) for x in clusters}, (1, 2, 3, 4, 8))
+    tiles = [Tile(work, units, parts, 1) for units, parts in shapes]
+    if work.products == 1:
+        tiles += [Tile(work, units, 128 // units, 1, is_stepwise=True) for units in (16, 32, 64)]
+    for tile in tiles:
+        if tile.warps > _MOST_WARPS or (tile.parts > 1 and tile.slices < 2):
             continue
         # A free batch may grow, and spare columns cost the tensor cores little.
         counts = _EXACT_ROW_COUNTS if work.is_exact else _ROW_COUNTS

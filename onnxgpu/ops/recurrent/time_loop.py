@@ -1,4 +1,4 @@
-"""The time loop as one launch: with resident weights where that is possible, and otherwise by the portable kernel."""
+"""The time loop: with its weights on the chip where that is possible, and otherwise by the portable kernel."""
 
 from __future__ import annotations
 
