@@ -57,6 +57,11 @@ class MmaDecode(ChunkedAttention[Tile], DecodeGenerator[Tile], WarpGenerator[Til
     def _shared_bytes(self, warps: int, stages: int) -> int:
         return CHUNK_BYTES * _SLAB * (self.key_chunks + 1 + warps * stages * (self.key_chunks + self.value_chunks + 2))
 
+    def _room(self, splits: int) -> int:
+        """Returns a block's most shared memory. One that streams a split has a multiprocessor to itself."""
+        instructions = self.instructions
+        return instructions.shared_bytes(self.context.options.target) if splits > 1 else instructions.least_shared_bytes
+
     def tiles(self) -> list[Tile]:
         multiprocessors = self.context.options.target.multiprocessors
         units = self.heads * -(-self.context.guess(self.problem.rows) // _SLAB)
@@ -65,7 +70,7 @@ class MmaDecode(ChunkedAttention[Tile], DecodeGenerator[Tile], WarpGenerator[Til
         if splits < 2 or is_small(self.context.assumptions.size(self.keys), most_unsplit):
             splits = 1
         preferred = (8, 4, 2, 1) if units <= multiprocessors else (4, 2, 1)
-        room = self.instructions.least_shared_bytes
+        room = self._room(splits)
         return [Tile(next(warps for warps in preferred if self._shared_bytes(warps, 2) <= room), 2, splits)]
 
     def write_queries(self, part: Block) -> None:
