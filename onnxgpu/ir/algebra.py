@@ -6,7 +6,9 @@ Sizes are always monomials (a sum inside one is wrapped as an `extent`), so stri
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 
 from onnxgpu.ir.dtypes import BOOL, INDEX
@@ -14,6 +16,14 @@ from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Bound, Expr, index, make
 
 Terms = dict[Expr, int]  # term -> coefficient; the term ONE holds the constant
 Range = tuple[Bound, Bound]
+
+_order, _reads = operator.attrgetter("order"), operator.attrgetter("reads")
+
+
+def _remembered(function: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    """Returns the function with a cache, which skips operands that read memory so as to keep no tensor alive."""
+    cached = functools.lru_cache(maxsize=16384)(function)
+    return lambda a, b: function(a, b) if a.reads or b.reads else cached(a, b)
 
 
 def terms_of(x: Expr) -> Terms:
@@ -29,10 +39,6 @@ def terms_of(x: Expr) -> Terms:
 
 def factors_of(term: Expr) -> tuple[Expr, ...]:
     return term.args if term.op == "product" else () if term is ONE else (term,)
-
-
-def _order(x: Expr) -> tuple[int, int]:
-    return x.order
 
 
 def multiply_ranges(a: Range, b: Range) -> Range:
@@ -150,14 +156,24 @@ def subtract(a: Expr, b: Expr) -> Expr:
 
 
 def multiply(a: Expr, b: Expr) -> Expr:
+    if a.op == b.op == "const":
+        return index(a.attr * b.attr)
     return b if a is ONE else a if b is ONE else from_terms(_multiply_terms(terms_of(a), terms_of(b)))
 
 
 def dot(xs: Iterable[Expr], weights: Iterable[Expr]) -> Expr:
+    factors = (*itertools.chain.from_iterable(zip(xs, weights, strict=True)),)
+    return (_dot if any(map(_reads, factors)) else _remembered_dot)(factors)
+
+
+def _dot(factors: tuple[Expr, ...]) -> Expr:
     terms: Terms = {}
-    for x, weight in zip(xs, weights, strict=True):
+    for x, weight in zip(factors[::2], factors[1::2], strict=True):
         _accumulate(terms, _multiply_terms(terms_of(weight), terms_of(x)))
     return from_terms(terms)
+
+
+_remembered_dot = functools.lru_cache(maxsize=4096)(_dot)
 
 
 def _without(factors: tuple[Expr, ...], removed: tuple[Expr, ...]) -> list[Expr] | None:
@@ -296,12 +312,6 @@ def _peel(terms: Terms, divisor: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
 def _is_monomial(x: Expr) -> bool:
     terms = terms_of(x)
     return x.is_uniform and len(terms) == 1 and all(coefficient > 0 for coefficient in terms.values())
-
-
-def _remembered(function: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    """Returns the function with a cache, which skips operands that read memory so as to keep no tensor alive."""
-    cached = functools.lru_cache(maxsize=16384)(function)
-    return lambda a, b: function(a, b) if a.reads or b.reads else cached(a, b)
 
 
 def _opaque_quotient(x: Expr, divisor: Expr) -> Expr:

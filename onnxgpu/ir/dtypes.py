@@ -1,5 +1,6 @@
 """Element types. Each has a storage form and a type that arithmetic on it is carried out in."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,35 +22,35 @@ class DType:
     bits: int
     numpy: np.dtype[Any]
 
-    @property
+    @functools.cached_property
     def itemsize(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @functools.cached_property
     def is_narrow_float(self) -> bool:
         return self.kind == "float" and self.bits < 32
 
-    @property
+    @functools.cached_property
     def compute(self) -> "DType":
         """The type that holds values of this one in registers."""
         return FLOAT32 if self.is_narrow_float else self
 
-    @property
+    @functools.cached_property
     def lowest(self) -> int | float:
         """The least finite value."""
         if self.is_float:
             return float(ml_dtypes.finfo(self.numpy).min)
         return -(1 << self.bits - 1) if self.kind == "int" else 0
 
-    @property
+    @functools.cached_property
     def highest(self) -> int | float:
         """The greatest finite value."""
         if self.is_float:

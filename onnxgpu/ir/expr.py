@@ -204,19 +204,18 @@ def make(
     bounded = dtype.is_integer and dtype is not INDEX
     node.low = low if low is not None else dtype.lowest if bounded else -math.inf
     node.high = high if high is not None else dtype.highest if bounded else math.inf
-    node.variables, node.reads, node.symbolic = _NO_VARIABLES, op in _MEMORY_OPS, op == "symbol"
+    variables, reads, symbolic, depth = _NO_VARIABLES, op in _MEMORY_OPS, op == "symbol", 0
     detail = _stable_hash(label) if isinstance(label, str) else hash(label) if op in ("const", "sum") else 0
     fingerprint = hash((_stable_hash(op), detail))
-    node.depth = 1 + max([arg.depth for arg in args]) if args else 0
     for arg in args:
-        if not arg.variables <= node.variables:
-            node.variables = node.variables | arg.variables if node.variables else arg.variables
-        node.reads |= arg.reads
-        node.symbolic |= arg.symbolic
+        if arg.variables is not variables and not arg.variables <= variables:
+            variables = variables | arg.variables if variables else arg.variables
+        if arg.depth >= depth:
+            depth = arg.depth + 1
+        reads, symbolic = reads or arg.reads, symbolic or arg.symbolic
         fingerprint = hash((fingerprint, arg.order[0]))
-    if op in ("var", "held"):
-        node.variables |= {node}
-    node.order = (fingerprint, next(_serials))
+    node.variables = variables | {node} if op in ("var", "held") else variables
+    node.reads, node.symbolic, node.depth, node.order = reads, symbolic, depth, (fingerprint, next(_serials))
     with _interning:
         return _interned.setdefault(key, node)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 
@@ -19,7 +20,14 @@ ensuring: ContextVar[Callable[[Expr], bool] | None] = ContextVar("ensuring", def
 
 
 def const(value: Number, dtype: DType) -> Expr:
-    value = represent(value.item() if isinstance(value, np.generic) else value, dtype.compute)
+    value = value.item() if isinstance(value, np.generic) else value
+    return _const(value, dtype, value == 0 and math.copysign(1, value) < 0)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _const(value: Number, dtype: DType, is_negative_zero: bool) -> Expr:
+    """Returns a constant, cached since NumPy is slow to round one. The last argument keeps -0.0 apart from 0.0."""
+    value = represent(value, dtype.compute)
     if dtype.is_integer:
         return make("const", dtype, (), value, value, value)
     return make("const", dtype, (), value)
@@ -43,6 +51,12 @@ def to_expr(value: Operand, dtype: DType | None = None) -> Expr:
 
 
 def _alike(operands: Sequence[Operand]) -> list[Expr]:
+    if (
+        len(operands) == 2
+        and isinstance(a := operands[0], Expr)
+        and (b := to_expr(operands[1], a.dtype)).dtype is a.dtype
+    ):
+        return [a, b]
     dtype = next((x.dtype for x in operands if isinstance(x, Expr)), None)
     args = [to_expr(x, dtype) for x in operands]
     if any(x.dtype is not args[0].dtype for x in args):
@@ -55,11 +69,11 @@ def apply(op: str, *operands: Operand) -> Expr:
     args = _alike(operands)
     source = args[0].dtype
     if source is INDEX and op in _INDEX_BUILDERS:
-        return _INDEX_BUILDERS[op](*args) if any(x.reads for x in args) else _index_arithmetic(op, *args)
+        return _INDEX_BUILDERS[op](*args) if args[0].reads or args[-1].reads else _index_arithmetic(op, *args)
     if op not in (FLOAT_FUNCTIONS if source.is_float else INTEGER_FUNCTIONS):
         raise TypeError(f"{op} is not defined on {source}")
     result = BOOL if op in _COMPARISONS else source
-    if all(x.is_const for x in args):
+    if args[0].is_const and all(x.is_const for x in args):
         return const(fold(op, [x.attr for x in args], source, result), result)
     simpler = _as_index_arithmetic(op, args) if source is INT64 or source is INT32 else None
     if simpler is None:

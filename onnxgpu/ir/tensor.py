@@ -21,7 +21,12 @@ Index = tuple[Expr, ...]
 
 def variables_for(shape: Iterable[Dim | Expr], prefix: str = "i") -> Index:
     """Returns a loop variable for each axis. Tensors of one shape share them, so fusing maps substitutes nothing."""
-    return tuple(variable(f"{prefix}{axis}", scalar.to_expr(size)) for axis, size in enumerate(shape))
+    return _variables(tuple(map(scalar.to_expr, shape)), prefix)
+
+
+@functools.lru_cache(maxsize=1024)
+def _variables(extents: Index, prefix: str) -> Index:
+    return tuple(variable(f"{prefix}{axis}", extent) for axis, extent in enumerate(extents))
 
 
 class Tensor:
@@ -33,7 +38,7 @@ class Tensor:
         self.primitive = primitive
         self.position = len(primitive.outputs)
         primitive.outputs.append(self)
-        self.extents = tuple(scalar.to_expr(size) for size in self.shape)
+        self.extents = tuple(map(scalar.to_expr, self.shape))
         self.is_empty = any(isinstance(size, int) and size == 0 for size in self.shape)
         self.is_static = all(isinstance(size, int) for size in self.shape)
         self.is_constant: bool = self.is_static and primitive.is_constant
@@ -60,7 +65,7 @@ class Tensor:
         """Returns the element at a position that is in range wherever `mask` holds. Elsewhere it is zero."""
         if len(position) != len(self.shape):
             raise TypeError(f"{len(position)} indices for a tensor of rank {self.rank}")
-        at = tuple(scalar.to_expr(x) for x in position)
+        at = tuple(map(scalar.to_expr, position))
         if mask is FALSE or self.is_empty:
             return scalar.const(0, self.dtype)
         if self.elements is not None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.dtypes import INDEX
-from onnxgpu.ir.expr import FALSE, Expr, Number, make
+from onnxgpu.ir.expr import FALSE, ONE, Expr, Number, index, make
 from onnxgpu.ir.folding import fold
 
 Values = Mapping[str, Number]  # of symbols, by name
@@ -17,15 +17,16 @@ Values = Mapping[str, Number]  # of symbols, by name
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Yields each node once, operands first. Nodes that `enter` refuses are skipped with all below them."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(list(roots)))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen and (enter is None or enter(node)):
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+        for node in stack[-1][1]:
+            if node not in seen and (enter is None or enter(node)):
+                seen.add(node)
+                stack.append((node, iter(node.args)))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                yield finished
 
 
 def touches_memory(x: Expr) -> bool:
@@ -42,7 +43,7 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
         return x
     match x.op:
         case "sum":
-            return algebra.linear([*zip(args, x.attr[0], strict=True), (scalar.to_expr(x.attr[1]), 1)])
+            return algebra.dot((*args, ONE), map(index, (*x.attr[0], x.attr[1])))
         case "product":
             return functools.reduce(algebra.multiply, args)
         case "extent":
@@ -90,7 +91,7 @@ class Substitution:
 
 
 def substitute(x: Expr, old: Iterable[Expr], new: Iterable[Expr]) -> Expr:
-    return Substitution(zip(old, new, strict=True))(x)
+    return x if old == new else Substitution(zip(old, new, strict=True))(x)
 
 
 class LoadRewriter:

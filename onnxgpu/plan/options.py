@@ -1,5 +1,6 @@
 """What planning depends on besides the model and the sizes."""
 
+import functools
 from dataclasses import dataclass
 
 from onnxgpu.errors import UsageError
@@ -8,6 +9,7 @@ PRECISIONS = ("tf32", "fp32", "fp16")
 OPTIMISATIONS = ("fusion", "layout", "aliasing", "reuse", "overlap")
 
 
+@functools.cache
 def capability_of(arch: str) -> int:
     """Returns an architecture's compute capability without its point: 90 for sm_90a or compute_90a, 0 for the host."""
     return int(arch.partition("_")[2].rstrip("af") or 0)
