@@ -6,11 +6,17 @@
 // Where a copy lands, and the barrier that counts its bytes.
 struct Destination { uint32 address, barrier; };
 
+// What a later launch will read, as planner/prefetches.py fills it in.
+struct NextWeights { const uint8* start; uint64 bytes; };
+
 // Describes swizzled rows of K_BYTES to wgmma. `panel_bytes` steps to the next panel, where one instruction spans several.
 template <int K_BYTES> DEVICE uint64 matrix_descriptor(uint32 address, int panel_bytes = 16) {
   constexpr uint64 SWIZZLE = K_BYTES == 128 ? 1 : K_BYTES == 64 ? 2 : 3;
   return SWIZZLE << 62 | uint64(8 * K_BYTES >> 4) << 32 | uint32(panel_bytes >> 4 << 16 | (address & 0x3FFFF) >> 4);
 }
+
+// The descriptor of what lies so many times 16 bytes further on. That never carries, so it takes one 32-bit addition.
+DEVICE uint64 moved(uint64 descriptor, uint32 units) { return descriptor >> 32 << 32 | uint32(uint32(descriptor) + units); }
 
 #ifdef __CUDACC_RTC__
 
@@ -124,6 +130,9 @@ DEVICE void prefetch_tile(const TensorMap* map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y), "r"(z));
 }
 
+// Both the address and the count are multiples of 16.
+DEVICE void prefetch_bytes(const uint8* from, uint32 count) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count)); }
+
 // Copies the pixels under one tap, given the channel, the first pixel (innermost axis first), the image and the tap.
 DEVICE void copy_im2col(Destination to, const TensorMap* map, int c, int w, int n, uint16 dw) {
   TENSOR_COPY("3d", ".im2col" COUNTED, "%3, %4, %5", ", {%6}", "r"(c), "r"(w), "r"(n), "h"(dw));
@@ -169,6 +178,14 @@ template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.in
 #else
 #include "hopper_emulation.h"
 #endif
+
+// Makes the compiler keep a shared address in a register. It would work it out anew in each step of a loop, from a
+// special register that is slow to read. The whole warp must call this.
+DEVICE uint32 kept(uint32 address) { return __shfl_sync(~0u, address + threadIdx.x % 32, 0); }
+
+// The next launch is placed only when the one before this has left. Otherwise its blocks would crowd onto the few
+// multiprocessors that have room while both are still there.
+DEVICE void wait_then_let_successor_start() { wait_for_inputs(), let_successor_start(); }
 
 // The start of dynamic shared memory, rounded up as a swizzle needs it. A launch allows 1,024 bytes for that.
 DEVICE uint32 aligned_shared_memory() { return (dynamic_shared_start() + 1023) & ~1023u; }

@@ -198,6 +198,12 @@ template <class... Ints> DEVICE void copy_tile(Destination to, const TensorMap* 
 template <class... Ints> DEVICE void copy_im2col(Destination to, const TensorMap* map, Ints... at) { copy_box(to, map, true, at...); }
 template <class... Ints> DEVICE void prefetch_tile(const TensorMap*, Ints...) {}
 
+// It reads both ends, so that AddressSanitizer sees a range that leaves its buffer.
+DEVICE void prefetch_bytes(const volatile uint8* from, uint32 count) {
+  if (count == 0 || (uint64(from) | count) % 16) fail("a prefetch is empty or misaligned");
+  [[maybe_unused]] const uint8 ends = from[0] | from[count - 1];
+}
+
 template <class... Ints> DEVICE void multicast_tile(Destination to, const TensorMap* map, Ints... at) {
   for (uint32 rank = 0; rank < 2; ++rank) copy_tile({in_peer(to.address, rank), in_peer(to.barrier, rank)}, map, at...);
 }

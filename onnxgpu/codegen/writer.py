@@ -14,7 +14,17 @@ from onnxgpu.ir.dtypes import FLOAT32, INDEX, INT8, INT64, UINT8
 from onnxgpu.ir.expr import TRUE, ZERO, Expr, index, make
 from onnxgpu.ir.folding import STEPWISE
 from onnxgpu.ir.traverse import index_ranges, walk
-from onnxgpu.plan.data import Argument, FaultSite, FloatValue, Kernel, Launch, Pointer, SizeBlock, TensorMap
+from onnxgpu.plan.data import (
+    Argument,
+    FaultSite,
+    FloatValue,
+    Kernel,
+    Launch,
+    NextWeights,
+    Pointer,
+    SizeBlock,
+    TensorMap,
+)
 
 PARAMETERS = "const Arguments& p, const Sizes& s"
 _NARROW_INDEX_LIMIT = 2**31 - 2**20  # leaves room for a kernel's own rounding up to whole blocks
@@ -34,6 +44,7 @@ class KernelWriter:
         self._sizes: dict[Expr, str] = {}
         self._sites: dict[str, str] = {}
         self._maps: dict[str, TensorMap] = {}
+        self._prefetches = False
         self._accessors: list[str] = []
         self._rendered: dict[Expr, None] = {}
         self._counter = itertools.count()
@@ -77,6 +88,11 @@ class KernelWriter:
 
     def tensor_map(self, name: str, recipe: TensorMap) -> None:
         self._maps[name] = dataclasses.replace(recipe, may_move=self.context.may_move(recipe.buffer))
+
+    def next_weights(self) -> str:
+        """Returns an argument that the planner fills in, once it knows which launch follows."""
+        self._prefetches = True
+        return "p.next_weights"
 
     def define_sizes(self, **sizes: Expr) -> None:
         """Lets a template ask for `s.name()`."""
@@ -143,6 +159,7 @@ class KernelWriter:
             declaration = f"{'const uint64' if may_move else self._pointee(storage)}* {name}"
             fields.append((declaration, Pointer(storage.buffer, storage in self._written, may_move)))
         fields += [("const int64* sizes", SizeBlock(tuple(words)))] if (words := self._table_words()) else []
+        fields += [("NextWeights next_weights", NextWeights())] * self._prefetches
         fields += [(f"FaultSite {name}", FaultSite(node)) for node, name in self._sites.items()]
         return fields + [(f"float {name}", FloatValue(x.attr)) for x, name in self._floats.items()]
 

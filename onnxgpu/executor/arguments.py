@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from onnxgpu.devices.queue import CommandQueue
 from onnxgpu.ir.traverse import Evaluator
-from onnxgpu.plan.data import Argument, Buffer, FaultSite, FloatValue, Launch, Pointer, TensorMap
+from onnxgpu.plan.data import Argument, Buffer, FaultSite, FloatValue, Launch, NextWeights, Pointer, TensorMap
 
 _STRUCT_ALIGNMENT = 64
 
@@ -30,6 +30,8 @@ def pack(
             packed += struct.pack("f", argument.value)
         elif isinstance(argument, FaultSite):
             packed += queue.faults.site(argument.node)
+        elif isinstance(argument, NextWeights):
+            packed += struct.pack("QQ", address_of(argument.buffer) if argument.buffer else 0, argument.nbytes)
         else:
             assert isinstance(argument, TensorMap)
             numbers = list(map(Evaluator({}).integer, argument.expressions))

@@ -63,6 +63,14 @@ class FaultSite:
 
 
 @dataclass(frozen=True)
+class NextWeights:
+    """The address of a later launch's weights, and how many of their bytes to prefetch into L2."""
+
+    buffer: Buffer | None = None
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
 class Im2col:
     lower_corner: tuple[Expr, ...]
     upper_corner: tuple[Expr, ...]
@@ -96,7 +104,7 @@ class TensorMap:
         return self.may_move or any(x.symbolic for x in self.expressions)
 
 
-Argument: TypeAlias = Pointer | FloatValue | SizeBlock | FaultSite | TensorMap
+Argument: TypeAlias = Pointer | FloatValue | SizeBlock | FaultSite | NextWeights | TensorMap
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ from onnxgpu.ir.tensor import ConcatView, Custom, Layout, Scan, Scatter, Tensor
 from onnxgpu.plan.data import Buffer, BufferKind, FloatValue, Kernel, Launch, TensorMap
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.pipeline import run_passes
+from onnxgpu.planner.prefetches import prefetch_next_weights
 from onnxgpu.planner.schedule.fuse import Group
 from onnxgpu.planner.schedule.inline import Stage
 from onnxgpu.planner.schedule.layout import DENSE, ConstantKey, Destination, input_storage, new_storage, strides_of
@@ -202,4 +203,5 @@ def emit_segment(
             _name_constants(launches)
         (result.prologue if group.is_constant else result.launches).extend(launches)
     result.launches += [_copy_to_donor(ir, x) for x in ir.donors if ir.destinations[x].kind != "input"]
+    prefetch_next_weights(result.launches)
     return result

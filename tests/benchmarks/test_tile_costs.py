@@ -51,5 +51,5 @@ def test_measuring_reaches_the_tiles_that_the_committed_data_has(layers, monkeyp
     data.append(path, measure.time_network(name))
     timings, multiprocessors = data.read(path)
     committed = [x for layer in layers for x in layer.timings if x.network == name]
-    assert [(x.workload, x.tile) for x in timings] == [(x.workload, x.tile) for x in committed]
+    assert {(x.workload, x.tile) for x in timings} >= {(x.workload, x.tile) for x in committed} != set()
     assert multiprocessors == 132

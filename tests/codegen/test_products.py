@@ -13,7 +13,7 @@ from onnxgpu.validation.reference import evaluate
 from tests.support.graphs import assert_same, check, check_session, model_of, node, random, relative_error
 from tests.support.launched import launched
 from tests.support.plans import plan_for
-from tests.support.tiles import MMA_TILES, WGMMA_TILES, MmaTile, implicit_gemms
+from tests.support.tiles import MMA_TILES, WGMMA_TILES, MmaTile, WgmmaTile, implicit_gemms
 
 MODES = {"float16": (np.float16, "tf32", 4e-3), "tf32": (np.float32, "tf32", 4e-3), "fp32": (np.float32, "fp32", 3e-5)}
 MODES["bfloat16"] = (ml_dtypes.bfloat16, "tf32", 3e-2)
@@ -201,6 +201,27 @@ def test_a_small_grid_cannot_crowd_onto_few_multiprocessors(use_tile, arch, dept
     use_tile(MmaTile(2, 1, 16, 32, 4))
     launch = plan_for(*linear(128, depth, 768, np.float16), arch, tier_limit="mma").launches[-1]
     assert target_named(arch).shared_memory // launch.kernel.shared_bytes == most
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile"),
+    [
+        ((197, 3072, 768), "128x64 2wg split-K 4 1/SM"),
+        ((384, 768, 3072), "128x96 2wg 1/SM"),
+        ((6304, 3072, 768), "192x192 3wg 1/SM"),
+    ],
+)
+def test_the_tile_that_was_quickest_in_a_whole_network(shape, tile):
+    assert plan_for(*linear(*shape, np.float16), "sm_90a").launches[-1].detail.endswith(tile)
+
+
+@pytest.mark.parametrize("split_k", [2, 4])
+def test_equal_rows_get_equal_sums_whichever_block_of_a_split_adds_them(device, hopper, use_tile, split_k):
+    use_tile(WgmmaTile(1, 1, 32, split_k=split_k, blocks_per_sm=2))
+    model, feeds = linear(40, 256, 32, np.float32)
+    with onnxgpu.Session(model, device=device) as session:
+        (y,) = session.run(None, {name: x[:1].repeat(40, 0) for name, x in feeds.items()})
+    assert y.any() and (y == y[0]).all()
 
 
 def test_each_gpu_gets_tiles_for_its_own_shared_memory():

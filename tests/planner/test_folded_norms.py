@@ -96,6 +96,8 @@ def check_a_part_of_a_band(device, tile, rows, columns):
         (WgmmaTile(1, 1, 32, split_k=2, blocks_per_sm=2), 40),
         pytest.param(WgmmaTile(1, 1, 96, split_k=4, blocks_per_sm=2), 80, marks=pytest.mark.slow),
         pytest.param(WgmmaTile(1, 1, 64, split_k=8, blocks_per_sm=2), 56, marks=pytest.mark.slow),
+        pytest.param(WgmmaTile(2, 1, 96, split_k=4), 104, marks=pytest.mark.slow),
+        pytest.param(WgmmaTile(3, 1, 192), 200, marks=pytest.mark.slow),
         pytest.param(WgmmaTile(2, 1, 64, blocks_per_sm=2), 40, marks=pytest.mark.slow),
         pytest.param(MmaTile(2, 1, 16, 32, 4), 40, marks=pytest.mark.slow),
     ],

@@ -99,13 +99,18 @@ def _wgmma_rounds():
     return [
         Case("wgmma (ping-pong)", *linear(128 * 134 + 9, 40, 40, HALF), tile=WgmmaTile(2, 2, 64, True)),
         Case("wgmma", *linear(150, 840, 136, HALF), tile=WgmmaTile(2, 1, 128)),
+        Case("wgmma (three warpgroups)", *linear(200, 392, 200, HALF), tile=WgmmaTile(3, 1, 192)),
     ]
 
 
 def _wgmma_split():
     return [
-        Case("wgmma (split-K)", *linear(70, depth, 72, HALF), tile=WgmmaTile(1, 1, 64, split_k=split, blocks_per_sm=2))
-        for depth, split in ((1096, 2), (584, 8))
+        Case("wgmma (split-K)", *linear(70, depth, 72, HALF), tile=tile)
+        for depth, tile in (
+            (1096, WgmmaTile(1, 1, 64, split_k=2, blocks_per_sm=2)),
+            (584, WgmmaTile(1, 1, 64, split_k=8, blocks_per_sm=2)),
+            (328, WgmmaTile(2, 1, 96, split_k=4)),
+        )
     ]
 
 

@@ -14,6 +14,7 @@ VARIANTS = {
     "runs": ("wgmma", r"RUN_STEPS = [1-9];"),
     "multicast": ("wgmma", r"MULTICAST = true"),
     "ping-pong": ("wgmma", r"PING_PONG = true"),
+    "three warpgroups": ("wgmma", r"WARPGROUPS = 3;"),
     "im2col": ("wgmma", r"copy_im2col\("),
     "N-major": ("wgmma", r"B_IS_N_MAJOR = true"),
     "tf32": ("wgmma", r"tf32|emulate_wgmma<float,"),

@@ -81,6 +81,7 @@ class Generator(ABC, Generic[Tile]):
     headers: ClassVar[tuple[str, str]]  # the one that those structs need, and the template's
     tuned_tiles: ClassVar[int | None] = None  # how many of its tiles the tuner times, if not all
     tuned_fallbacks: ClassVar[int] = 0  # and how many of the next back end's
+    starts_successor_at_once: ClassVar[bool] = True  # or else the template says when the next launch may start
 
     def __init__(
         self, context: CodegenContext, problem: Problem, expressions: Sequence[Expr], stores: Sequence[Store]
@@ -130,7 +131,8 @@ class Generator(ABC, Generic[Tile]):
         writer.text.line(f'#include "{self.headers[1]}"')
         with writer.text.nested(f"KERNEL({threads}, {blocks_per_sm})") as body:
             body.line("const Sizes s(p);")
-            body.line("let_successor_start();")
+            if self.starts_successor_at_once:
+                body.line("let_successor_start();")
             values = ", ".join(self._initialisers(body, tile))
             body.line(f"{self.template}<Tile, {', '.join(self.parts)}>{{{values}}}.run();")
         writer.allow_for(blocks)

@@ -7,8 +7,8 @@ and three functions, in which `n` counts vectors of `LANES` adjacent columns:
     ElementValues fetch_elements(batch, m, n)   loads the rest, such as a residual
     finish(batch, m, n, sums, columns, elements)    computes and stores one vector
 
-The loads are apart from `finish` so that a template can start them early. An epilogue that reads both columns of a
-pair, as a gate does, has at least two lanes. Templates need know no more of it.
+The loads are apart from `finish` so that a template can start them early: with `HAS_CONSTANT_COLUMNS`, the first even
+before its inputs are ready. An epilogue that reads both columns of a pair, as a gate does, has at least two lanes.
 If the template goes on to work with one of the values, `finish` also gives it that, in a last parameter `float* kept`.
 
 An epilogue that `USES_QUADS` sums along its rows. A template runs it through kernels/common/quads.cuh.
@@ -104,7 +104,9 @@ class Epilogue:
         sizes = {"batches": problem.batches, "rows": problem.rows, "columns": problem.columns}
         if self.quads:
             writer.text.line('#include "quads.cuh"')
-        with define_part(writer, name, sizes, LANES=self.width, USES_QUADS=bool(self.quads)) as part:
+        is_constant = all(x.attr.buffer.kind == "constant" for x in walk(self.column_reads) if x.op == "read")
+        traits = {"LANES": self.width, "USES_QUADS": bool(self.quads), "HAS_CONSTANT_COLUMNS": is_constant}
+        with define_part(writer, name, sizes, **traits) as part:
             part.line(f"using Accumulator = {cpp.value_type(problem.accumulator)};")
             fetched = lanes.define_fetch(part, "Column", "Index batch, Index n", self.column_reads)
             fetched |= lanes.define_fetch(part, "Element", "Index batch, Index m, Index n", self.element_reads)

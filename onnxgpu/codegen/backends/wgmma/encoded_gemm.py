@@ -55,6 +55,7 @@ class WgmmaEncodedGemm(WgmmaGemm):
     product: EncodedProduct
     template, headers = "WgmmaEncodedGemm", ("hopper.cuh", "wgmma_encoded_gemm.cuh")
     operands_type = Operands
+    starts_successor_at_once = True
 
     @staticmethod
     def can_read(product: Product, operand: int, read: Expr) -> bool:
@@ -78,6 +79,9 @@ class WgmmaEncodedGemm(WgmmaGemm):
     def tiles(self) -> list[gemm_tiles.Tile]:
         fitting = [x for x in TILES if self._step_registers(x) <= _FETCHED_REGISTERS and self._has_registers_for(x)]
         return sorted(fitting, key=self._estimate) or [TILES[0]]
+
+    def _is_persistent(self, tile: gemm_tiles.Tile) -> bool:
+        return True
 
     def _more_constants(self, tile: gemm_tiles.Tile) -> dict[str, int]:
         depth = max(1, min(_MOST_DEPTH, _FETCHED_REGISTERS // self._step_registers(tile)))

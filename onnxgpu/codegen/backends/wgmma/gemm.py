@@ -25,12 +25,14 @@ _STRIPED_WEIGHT_BYTES = 8 << 20
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
 _SPARED_BY_BYTES = 12  # of those, as a row's results pack into few
 _MAIN_LOOP_REGISTERS = 32  # for addresses alone
+_MOST_ACCUMULATORS_OF_A_SINGLE_TILE = 96  # with more, the addresses that it works out early would spill
 FLOAT8_RUN = 128  # how many float8 products the tensor cores sum, in about 14 bits, before float32 takes over
 
 
 class WgmmaGemm(Generator[Tile]):
     template, headers = "WgmmaGemm", ("hopper.cuh", "wgmma_gemm.cuh")
     tuned_tiles = 8
+    starts_successor_at_once = False
     operands_type = tma.Operands
 
     @staticmethod
@@ -110,6 +112,17 @@ class WgmmaGemm(Generator[Tile]):
     def cycles(self, tile: Tile) -> float:
         return estimate(tile, self.work, self.context.options.target.multiprocessors) * _CYCLES_PER_MICROSECOND
 
+    def _is_persistent(self, tile: Tile) -> bool:
+        """Returns whether a block may take several tiles."""
+        resident = self.context.options.target.multiprocessors * tile.blocks_per_sm
+        may_grow = tile.blocks_per_sm == 1 and not self._clusters(tile).is_const  # and no second block would overlap
+        is_small = tile.accumulators <= _MOST_ACCUMULATORS_OF_A_SINGLE_TILE and tile.count(self.work) <= resident
+        return tile.split_k == 1 and (may_grow or not is_small)
+
+    def _clusters(self, tile: Tile) -> Expr:
+        problem = self.problem
+        return problem.batches * blocks_for(problem.rows, tile.cluster_rows) * blocks_for(problem.columns, tile.columns)
+
     def _more_constants(self, tile: Tile) -> dict[str, int]:
         return {}
 
@@ -132,12 +145,14 @@ class WgmmaGemm(Generator[Tile]):
             STAGES=tile.stages(work),
             PING_PONG=tile.ping_pong,
             SPLIT_K=tile.split_k,
+            PERSISTENT=self._is_persistent(tile),
             MULTICAST=tile.multicast,
             STRIPE=2048 // tile.cluster_rows if is_striped else 1,
             EARLY=early,
             HOLDS_ELEMENTS=self._holds_elements(tile),
             SUMS_LATE=parts > 0,
             AHEAD=max(1, ahead),
+            PACE=2 if band_registers <= 2 * tile.slabs * work.lanes else 1,
             DIVIDES_M=algebra.content(problem.rows) % tile.cluster_rows == 0,
             DIVIDES_N=algebra.content(problem.columns) % tile.columns == 0,
             **self._more_constants(tile),
@@ -146,15 +161,14 @@ class WgmmaGemm(Generator[Tile]):
             write_instruction(struct, "multiply", a, tile.piece_columns(work), work.b_is_n_major, b_element=b)
 
     def launch(self, tile: Tile) -> Launch:
-        problem, writer = self.problem, KernelWriter(self.context)
+        writer = KernelWriter(self.context)
         self._write_tile(writer, tile)
         self.operands.write(writer, tile)
         self.epilogue.write(writer)
 
-        clusters = problem.batches * blocks_for(problem.rows, tile.cluster_rows)
-        clusters *= blocks_for(problem.columns, tile.columns)
+        clusters = self._clusters(tile)
         writer.allow_for(clusters)
-        if tile.split_k == 1:  # the blocks are persistent
+        if self._is_persistent(tile):
             resident = self.context.options.target.multiprocessors * tile.blocks_per_sm
             clusters = scalar.minimum(clusters, resident // tile.cluster)
         options = {"shared_bytes": tile.shared_bytes(self.work), "cluster": tile.cluster}

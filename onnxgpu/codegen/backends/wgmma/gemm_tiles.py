@@ -8,6 +8,7 @@ from onnxgpu.codegen.epilogue import UNALIGNED_STAGING_BYTES
 
 _RESERVED_BYTES = 1024 + 1024 + 256  # the system's share of a block, the ring's alignment, and the barriers
 _MULTIPROCESSOR_BYTES = 228 * 1024
+MOST_SHORT_WORK = 5e9  # rows times columns times bytes of K: about 7 microseconds of the tensor cores
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Workload:
     epilogue_bytes: int  # read and written, for each element of the result
     epilogue_operations: int
     run_steps: int = 0  # after so many steps the tensor cores' sums are added in float32, if they are not exact enough
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it has 16-bit results, and so little work that its start and its end take much of the time."""
+        work = self.batches * self.rows * self.columns * self.steps * self.k_bytes
+        return self.lanes == 8 and not self.run_steps and work < MOST_SHORT_WORK
 
 
 @dataclass(frozen=True)
@@ -69,25 +76,29 @@ class Tile:
     @property
     def threads(self) -> int:
         """The block's size. The producer is a whole warpgroup where it must hand its registers to the consumers."""
-        return 384 if self.warpgroups == 2 and self.blocks_per_sm == 1 else 128 * self.warpgroups + 32
+        return 128 * self.warpgroups + (128 if self.warpgroups > 1 and self.blocks_per_sm == 1 else 32)
 
     @property
     def register_limit(self) -> int:
-        if self.threads == 384:
-            return 232
+        if self.threads >= 384:
+            return 232 if self.warpgroups == 2 else 160
         return min(255, 512 // -(-self.threads // 32 * self.blocks_per_sm // 4) // 8 * 8)
 
     def _partial_bytes(self) -> int:
-        return self.rows * self.columns * 4 if self.split_k > 1 else 0
+        return self.rows * self.columns * 4 // self.split_k * (self.split_k - 1)
 
     def stages(self, work: Workload) -> int:
         staging = 4 * self.warpgroups * UNALIGNED_STAGING_BYTES if work.lanes == 1 else 0
         room = _MULTIPROCESSOR_BYTES // self.blocks_per_sm - _RESERVED_BYTES - self._partial_bytes() - staging
-        most = -(-work.steps // self.split_k) if self.split_k > 1 else 12
+        most = min(-(-work.steps // self.split_k), 24) if self.split_k > 1 else 12
         return min(room // ((self.rows + self.columns) * work.k_bytes), max(most, 2))
 
     def shared_bytes(self, work: Workload) -> int:
         return self.stages(work) * (self.rows + self.columns) * work.k_bytes + self._partial_bytes() + 1024
+
+    def fills_a_multiprocessor(self, work: Workload) -> bool:
+        """Returns whether a block takes so much that a second one does not fit beside it."""
+        return self.threads >= 384 or 2 * (self.shared_bytes(work) - 1024 + _RESERVED_BYTES) > _MULTIPROCESSOR_BYTES
 
     def count(self, work: Workload) -> int:
         """Returns how many tiles cover the result, counting each split-K slice."""
@@ -102,8 +113,10 @@ class Tile:
         narrowest = 64 if work.b_is_n_major else max(32, 4 * work.lanes)
         if self.columns >= 2 * work.columns and self.columns > narrowest:
             return False
+        if self in _DEEP and not (work.is_short and self.count(work) <= multiprocessors):
+            return False
         if self.multicast:  # keeping two blocks in step pays only in long, plain GEMMs that fill the device
-            is_long = work.steps >= 8 and self.count(work) > multiprocessors * 0.9
+            is_long = work.steps >= 8 and work.lanes > 1 and self.count(work) > multiprocessors * 0.9
             return is_long and work.b_is_packed and not work.uses_im2col and work.rows > self.rows
         if self.split_k > 1:
             is_allowed = work.b_is_packed and work.lanes > 1 and work.has_fixed_k and work.steps >= self.split_k
@@ -132,7 +145,12 @@ def _tiles() -> list[Tile]:
         for multicast in (False, True)
         if not multicast or slabs * n * (2 - ping_pong) >= 192
     ]
-    return small + medium + large
+    return small + medium + large + [Tile(2, 1, 160), Tile(3, 1, 192)]  # for results that the others cover badly
 
 
-TILES = _tiles()
+# Small tiles with a multiprocessor's whole shared memory, which holds most of their operands at once.
+_DEEP = [
+    *(Tile(1, 1, n, split_k=split_k) for n in (32, 64, 96) for split_k in (1, 2, 4)),
+    *(Tile(2, 1, n, split_k=split_k) for n in (64, 96) for split_k in (1, 2, 4)),
+]
+TILES = _tiles() + _DEEP

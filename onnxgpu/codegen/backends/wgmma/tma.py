@@ -100,6 +100,7 @@ class Operands:
         with define_part(writer, "Operands", {"steps": self.steps}, **traits) as part:
             for name in "ab":
                 part.line(f"DEVICE const TensorMap* map_of_{name}() {{ return acquire_map(p.{name}); }}")
+            part.line(f"DEVICE NextWeights next_weights() {{ return {writer.next_weights()}; }}")
             start = "const TensorMap* map, Destination to, Index batch"
             with part.nested(f"DEVICE void copy_a({start}, Index m, Index step)") as body:
                 writer.tensor_map("a", self._copy_a(body, tile))
