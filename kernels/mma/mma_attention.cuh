@@ -95,32 +95,44 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
     }
   }
 
-  // The first split takes over the others' results, through the memory that held the keys.
-  static DEVICE void merge_splits(Outputs& outputs, FragmentSoftmax (&rows)[OWN_ROWS], SharedAddress memory, int split, Index keys) {
-    constexpr int PER_ROW = 2 + N / 4, SPLIT_THREADS = 32 * WARPS_M;
-    auto slot = [&](int from, int r, int i) {
-      return memory + ((((from - 1) * OWN_ROWS + r) * PER_ROW + i) * SPLIT_THREADS + threadIdx.x % SPLIT_THREADS) * 4;
-    };
+  // The splits' results meet in the memory that held the keys, and all threads share out the vectors to finish.
+  DEVICE void finish_splits(const Outputs& outputs, const FragmentSoftmax (&rows)[OWN_ROWS], Index batch, Index m0, int warp_m, int split) {
+    constexpr int LANES = Epilogue::LANES, VECTORS = N / LANES;
+    struct alignas(16) Partial { float outputs[N], largest, total, padding[6]; };
+    auto& partials = dynamic_shared_as<Partial[KEY_SPLITS][TILE_M]>();
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < OWN_ROWS && split > 0 && split * KEYS < keys; ++r) {
-      store_word(slot(split, r, 0), bit_cast<uint32>(rows[r].largest)), store_word(slot(split, r, 1), bit_cast<uint32>(rows[r].total));
+    for (int r = 0; r < OWN_ROWS; ++r) {
+      Partial& own = partials[split][warp_m + 8 * r + threadIdx.x % 32 / 4];
+      const float total = FragmentSoftmax::across_sharers(rows[r].total, [](float a, float b) { return a + b; });
 #pragma unroll
-      for (int i = 0; i < N / 4; ++i) store_word(slot(split, r, 2 + i), bit_cast<uint32>(outputs[r / 2][register_of(r, i)]));
+      for (int i = 0; i < N / 4; ++i) own.outputs[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2] = outputs[r / 2][register_of(r, i)];
+      if (threadIdx.x % 4 == 0) own.largest = rows[r].largest, own.total = total;
     }
     __syncthreads();
-    if (split > 0) return;
 #pragma unroll 1
-    for (int from = 1; from < KEY_SPLITS && from * KEYS < keys; ++from)
+    for (uint32 number = threadIdx.x; number < TILE_M * VECTORS; number += THREADS) {
+      const Index m = number / VECTORS, vector = number % VECTORS;
+      if (m0 + m >= epilogue.rows() || vector * LANES >= epilogue.columns()) continue;
+      const auto columns = epilogue.fetch_columns(batch, vector);
+      const auto elements = epilogue.fetch_elements(batch, m0 + m, vector);
+      OnlineSoftmax<float, 1, true> softmax = {partials[0][m].largest, 0};
+      float values[LANES] = {};
 #pragma unroll
-      for (int r = 0; r < OWN_ROWS; ++r) {
-        auto theirs = [&](int i) { return bit_cast<float>(load_word(slot(from, r, i))); };
-        const float largest = theirs(0), decay = rows[r].rise_to(op_max(rows[r].largest, largest));
-        const float weight = quick_exp(largest - rows[r].shift());
-        rows[r].total += weight * theirs(1);
+      for (int from = 1; from < KEY_SPLITS; ++from) softmax.largest = op_max(softmax.largest, partials[from][m].largest);
 #pragma unroll
-        for (int i = 0; i < N / 4; ++i) outputs[r / 2][register_of(r, i)] = outputs[r / 2][register_of(r, i)] * decay + weight * theirs(2 + i);
+      for (int from = 0; from < KEY_SPLITS; ++from) {
+        const Partial& theirs = partials[from][m];
+        const float weight = quick_exp(theirs.largest - softmax.shift());
+        softmax.total += weight * theirs.total;
+#pragma unroll
+        for (int i = 0; i < LANES; ++i) values[i] += weight * theirs.outputs[vector * LANES + i];
       }
+      const auto normalised = softmax.template normaliser<Score>();
+#pragma unroll
+      for (int i = 0; i < LANES; ++i) values[i] = normalised(values[i]);
+      epilogue.finish(batch, m0 + m, vector, values, columns, elements);
+    }
   }
 
   DEVICE void run() {
@@ -196,8 +208,8 @@ template <class Tile, class Operands, class Score, class Epilogue> struct MmaAtt
       multiply_values(outputs, scores, tiles + KEY_BYTES + split * KEYS * VALUE_PITCH, count);
     }
     Instructions::wait_for_copies<0>();  // of the queries, if there were no keys
-    if constexpr (KEY_SPLITS > 1) merge_splits(outputs, softmax.rows, queries, split, keys);
-    if (!has_rows || split > 0) return;
+    if constexpr (KEY_SPLITS > 1) return finish_splits(outputs, softmax.rows, batch, m0, warp_m, split);
+    if (!has_rows) return;
 
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) finish_query<N, Score>(epilogue, batch, row(r), outputs[r / 2], r % 2, softmax.rows[r]);

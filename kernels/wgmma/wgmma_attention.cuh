@@ -97,7 +97,7 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
       else if (!Tile::DIVIDES_KEYS && first < keys) copy_stage<false>(batch, stages + stage * STAGE_BYTES, first);
       commit_copies();
     };
-    wait_for_inputs();
+    wait_then_let_successor_start();
     if (batch >= epilogue.batches()) return;
 
     copy_rows<TILE_M, KEY_CHUNKS, false, false>(queries, m0, epilogue.rows(), [&](Index m, int chunk) { return operands.chunk_of_query(batch, m, chunk); });
@@ -110,13 +110,6 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
     int stage = 0;
 #pragma unroll 1
     for (Index first = 0; first < keys; first += KEYS, stage = (stage + 1) % STAGES) {
-      wait_for_copies<AHEAD - 1>();
-      publish_to_wgmma();
-      __syncthreads();
-      float scores[KEYS / 2];
-      multiply_keys(scores, queries + warpgroup * 64 * 128, stages + stage * STAGE_BYTES);
-      copy_keys(first + AHEAD * KEYS, (stage + AHEAD) % STAGES);
-
       auto key_vector = [&](int i) {
         const Index key = first + own_key(i);
         return (Tile::DIVIDES_KEYS ? key : op_min<Index>(key, keys - 1)) / Score::LANES;
@@ -126,6 +119,13 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
       for (int r = 0; r < 2; ++r)
 #pragma unroll
         for (int i = 0; i < OWN_KEYS; i += Score::LANES) fetched[r][i / Score::LANES] = score.fetch_scores(batch, live_row(r), key_vector(i));
+
+      wait_for_copies<AHEAD - 1>();
+      publish_to_wgmma();
+      __syncthreads();
+      float scores[KEYS / 2];
+      multiply_keys(scores, queries + warpgroup * 64 * 128, stages + stage * STAGE_BYTES);
+      copy_keys(first + AHEAD * KEYS, (stage + AHEAD) % STAGES);
       wgmma_wait<0>();
       pin_registers(scores), pin_registers(outputs);
 

@@ -118,10 +118,13 @@ class Tile:
 _FOR_MANY = (Tile(4, 2, 32), Tile(4, 1, 32), Tile(4, 1, 64), Tile(8, 1, 32), Tile(4, 2, 64))
 _FOR_SOME = (Tile(8, 1, 64), Tile(4, 1, 64), Tile(4, 1, 128), Tile(4, 1, 32, 2))
 _FOR_FEW = (Tile(4, 1, 32, 4), Tile(2, 1, 32, 4), Tile(4, 1, 64), Tile(4, 1, 32, 2), Tile(2, 1, 16, 2))
+_FOR_FEW_IN_TF32 = (Tile(2, 1, 16, 8), *_FOR_FEW)  # whose warps have twice the products, and round their operands
 _FOR_ONE_SLAB = (Tile(1, 1, 16, 8), Tile(1, 1, 32, 4), Tile(1, 1, 32, 8), Tile(1, 1, 16, 4))
 _FOR_FEW_KEYS = (Tile(1, 1, 16), Tile(1, 1, 32), Tile(2, 1, 32))  # and as few queries, so that no warp idles
 _FOR_LARGE_HEADS = (Tile(4, 1, 16), Tile(2, 1, 16), Tile(1, 1, 16))
-TILES = tuple(dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW + _FOR_ONE_SLAB + _FOR_FEW_KEYS + _FOR_LARGE_HEADS))
+TILES = tuple(
+    dict.fromkeys(_FOR_MANY + _FOR_SOME + _FOR_FEW_IN_TF32 + _FOR_ONE_SLAB + _FOR_FEW_KEYS + _FOR_LARGE_HEADS)
+)
 
 
 class MmaAttention(ChunkedAttention[Tile], WarpGenerator[Tile]):
@@ -138,7 +141,8 @@ class MmaAttention(ChunkedAttention[Tile], WarpGenerator[Tile]):
         """Returns the room for the queries and two stages, or for merging the splits if that takes more."""
         keys = tile.step_keys * (1 if self.keys.high <= tile.step_keys else 2)
         chunks = tile.rows * (self.key_chunks + 1) + keys * (self.key_chunks + self.value_chunks + 2)
-        return max(CHUNK_BYTES * chunks, (tile.key_splits - 1) * tile.rows * (self.padded_columns + 8) * 4)
+        partials = tile.key_splits * tile.rows if tile.key_splits > 1 else 0
+        return max(CHUNK_BYTES * chunks, partials * (self.padded_columns + 8) * 4)
 
     def _blocks_per_sm(self, tile: Tile) -> int:
         """Returns how many blocks fit on a multiprocessor, which may be none."""
@@ -149,7 +153,8 @@ class MmaAttention(ChunkedAttention[Tile], WarpGenerator[Tile]):
         rows = self.queries
         warps = self.heads * -(-rows // 16) / self.context.options.target.multiprocessors
         preferred: Sequence[Tile]
-        preferred = _FOR_ONE_SLAB if rows == 1 else _FOR_FEW if warps < 2 else _FOR_SOME if warps < 8 else _FOR_MANY
+        for_few = _FOR_FEW_IN_TF32 if self.product.element.itemsize == 4 else _FOR_FEW
+        preferred = _FOR_ONE_SLAB if rows == 1 else for_few if warps < 2 else _FOR_SOME if warps < 8 else _FOR_MANY
         if rows <= 32 and self.keys.high <= 32:
             preferred = tuple(x for x in _FOR_FEW_KEYS if x.rows >= rows and x.keys >= self.keys.high)
         fitting = [
