@@ -5,6 +5,18 @@
 // weight(), and the Epilogue that follows.
 #pragma once
 
+// The greater of each of two pairs of 16-bit floats, or NaN if either is.
+template <class T> DEVICE uint32 pair_max(uint32 a, uint32 b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (is_same<T, float16>) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  const Packed<T, 2> left = {{a}}, right = {{b}};
+  return encode_pair<T>(op_max(left[0], right[0]), op_max(left[1], right[1]));
+#endif
+}
+
 template <class Tile, class Window> struct WindowStage {
   Window window;
   SharedAddress pixels, weights;
@@ -101,6 +113,28 @@ template <class Tile, class Window> struct WindowStage {
     }
   }
 
+  // A maximum needs no conversions, and a strip's outputs share that of each column.
+  DEVICE void take_maxima(float (&sums)[STRIP][LANES], int first_pixel) {
+    using Vector = Packed<Kept, LANES>;
+    auto raise = [](Vector& most, const Vector& other, bool is_first) {
+#pragma unroll
+      for (int i = 0; i < LANES / 2; ++i) most.words[i] = is_first ? other.words[i] : pair_max<Kept>(most.words[i], other.words[i]);
+    };
+    Vector columns[SPAN], most;
+#pragma unroll
+    for (int x = 0; x < SPAN; ++x)
+#pragma unroll
+      for (int tap_y = 0; tap_y < Window::KERNEL_Y; ++tap_y)
+        raise(columns[x], in_shared<LANES, Kept>(place(first_pixel + pixel_at(tap_y * Window::DILATION_Y, x), own_column())), tap_y == 0);
+#pragma unroll
+    for (int i = 0; i < STRIP; ++i) {
+#pragma unroll
+      for (int tap_x = 0; tap_x < Window::KERNEL_X; ++tap_x) raise(most, columns[i * Window::STRIDE_X + tap_x * Window::DILATION_X], tap_x == 0);
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) sums[i][lane] = most[lane];
+    }
+  }
+
   template <class Totals> DEVICE void run(const TileOrigin& at, const typename Epilogue::ColumnValues& columns, TileTotals<Tile, Totals> totals) {
     Epilogue epilogue = window.epilogue();
     float own_totals[LANES];
@@ -121,9 +155,13 @@ template <class Tile, class Window> struct WindowStage {
         for (int lane = 0; lane < LANES; ++lane) sums[i][lane] = window.identity();
       }
       const int first_pixel = y * (Window::STRIDE_Y * Window::FRAME_WIDTH + Window::SKEW) + x * Window::STRIDE_X;
-      constexpr int UNROLLED = TAPS <= 9 ? Window::KERNEL_Y : 1;
+      if constexpr (Window::TAKES_PAIRS) {
+        take_maxima(sums, first_pixel);
+      } else {
+        constexpr int UNROLLED = TAPS <= 9 ? Window::KERNEL_Y : 1;
 #pragma unroll UNROLLED
-      for (int tap_y = 0; tap_y < Window::KERNEL_Y; ++tap_y) add_row(sums, first_pixel, tap_y);
+        for (int tap_y = 0; tap_y < Window::KERNEL_Y; ++tap_y) add_row(sums, first_pixel, tap_y);
+      }
 #pragma unroll
       for (int i = 0; i < STRIP; ++i) {
         if (!has(i)) continue;

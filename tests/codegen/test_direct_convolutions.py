@@ -215,6 +215,18 @@ def test_what_the_pool_reads_is_stored_too_if_others_need_it(device, tensor_core
     check_direct(model, feeds, device, such_that(lambda x: x.window_lanes > 1 and x.height % 2 == x.width % 2 == 0))
 
 
+@pytest.mark.parametrize("dtype", [HALF, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.slow)])
+def test_a_max_pool_compares_pairs_and_keeps_nan(device, tensor_cores, dtype):
+    layers = Layers(1, 16, 11, 13, dtype=dtype).conv(16, 3, activation=None)
+    model, feeds = layers.pool("MaxPool", 3, 2, 1, dilations=[1, 2]).model()
+    feeds["x"][0, 3, 4, 5] = np.nan
+    with with_tile(DirectTile()):
+        (launch,) = direct_launches(model, feeds)
+    assert "TAKES_PAIRS = true" in launch.kernel.source
+    compile_cleanly(launch.kernel)
+    assert 0 < np.isnan(check_direct(model, feeds, device)[0]).mean() < 0.5
+
+
 def quantised_stem(kind=np.int8):
     """Its inputs and scales make every rounding exact."""
     x = np.random.default_rng(0).integers(0, 100, (1, 3, 19, 23)).astype(np.float32)

@@ -20,6 +20,7 @@ from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, held, index, variable
 from onnxgpu.ir.sizes import unflatten
 from onnxgpu.ir.tensor import Combiner, Index, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, rebuild, walk
+from onnxgpu.plan.options import Target
 
 MOST_TAPS = 81
 MOST_WEIGHTS = 3
@@ -62,6 +63,14 @@ class SlidingWindow:
         stores, kept = [store.placed(place) for store in stores], None if kept is None else place(kept)
         return Epilogue(Problem(problem.product, self.result), stores, lanes, kept)
 
+    def _takes_pairs(self, target: Target) -> bool:
+        """Returns whether it is a plain maximum of 16-bit values, of which the GPU compares two at once."""
+        how, term = self.reduction.combiner, self.term
+        while term.op == "relabel":
+            term = term.args[0]
+        is_maximum = how.combined[0] is scalar.maximum(how.left[0], how.right[0]) and how.identity[0].attr == -math.inf
+        return is_maximum and term.op == "held" and self.kept_as.itemsize == 2 and not 0 < target.capability < 80
+
     def write(self, writer: KernelWriter, geometry: Geometry, epilogue: Epilogue) -> None:
         (y, x), (height, width), tile = self.axes, last_two(self.result.extents, ONE), geometry.tile
         epilogue.write(writer, "WindowEpilogue")
@@ -71,6 +80,7 @@ class SlidingWindow:
         constants |= {"FRAME_HEIGHT": geometry.frame_height, "FRAME_WIDTH": geometry.frame_width}
         constants |= {"TOP": geometry.top, "LEFT": geometry.left}
         constants["HAS_WHOLE_STRIPS"] = columns % tile.strip == 0 and algebra.content(width) % tile.strip == 0
+        constants["TAKES_PAIRS"] = self._takes_pairs(geometry.work.target)
         sizes = {"height": height, "width": width}
         with define_part(writer, "Window", sizes, IS_THERE=True, **constants, **axis_constants(y, x)) as part:
             part.line(f"using Kept = {cpp.storage_type(self.kept_as)};")
