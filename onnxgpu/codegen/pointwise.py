@@ -82,7 +82,8 @@ def _arranged(context: CodegenContext, variables: Index, stores: Sequence[Store]
     read_order = [] if main is None else context.by_stride(order, main.args[1], is_rough=True)
     is_transpose = bool(read_order) and order[-1] in read_order[1:] and context.guess(read_order[0].extent) >= 8
     is_transpose = is_transpose and main is not None and not _alternates_rows(order[-1], main.args[1])
-    for count in dict.fromkeys((widest(total, min(storage.dtype.itemsize for storage in storages)), 1)):
+    most = widest(total, min(storage.dtype.itemsize for storage in storages))
+    for count in (most >> halvings for halvings in range(most.bit_length())):
         lanes = Lanes(count)
         item, element = lanes.spread("item", total)
         run = math.gcd(algebra.content(order[-1].extent), 4 * max(count, 4)) if is_transpose else 0

@@ -14,6 +14,7 @@ from onnxgpu.codegen.group import CodegenContext, Reduction, Store, reads_in, wi
 from onnxgpu.codegen.lanes import Lanes, widest
 from onnxgpu.codegen.pointwise import SECTOR_BYTES, blocks_for
 from onnxgpu.codegen.writer import Block, KernelWriter
+from onnxgpu.ir import algebra
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import Dim, current, is_small, unflatten, volume
 from onnxgpu.ir.tensor import Combiner, Index
@@ -26,6 +27,7 @@ UNROLLED_STEPS = 32
 LINE_BYTES = 128
 THREADS_TO_FILL_A_MULTIPROCESSOR = 512
 FULL_WAVE = 4  # times those threads
+_MOST_TRANSPOSING_THREADS = 512
 _MOST_CACHING_PARTS = 256  # so many threads can each have all the registers
 
 
@@ -98,6 +100,13 @@ def prefetch_weights(body: Block, values: Sequence[Expr], threads: int) -> None:
             body.line(f"if ({line} < {lines}) prefetch_to_l2({address});")
 
 
+def _is_whole_vectors(read: Expr, columns: Index) -> bool:
+    """Returns whether each row of a read is contiguous, and in aligned vectors of at least four elements."""
+    column, *others = [x for x in columns if not x.is_const] or [ZERO]
+    start, count = read.args[1] - column, widest(column.extent, read.attr.dtype.itemsize) if column.variables else 1
+    return not others and count >= 4 and column not in start.variables and algebra.content(start) % count == 0
+
+
 class _RowKernel:
     """One kernel under construction, with its choice of lanes and threads for the rows and columns."""
 
@@ -107,6 +116,7 @@ class _RowKernel:
         rows, columns = (with_last(xs, next((x for x in ranked if x in xs), None)) for xs in (rows, columns))
         row_total, column_total = (volume(x.extent for x in xs) for xs in (rows, columns))
         is_long = context.guess(column_total) > SHORT_ROW or column_total.symbolic
+        is_long = is_long or (main is not None and _is_whole_vectors(main, columns))
         self.along_columns = is_long and (not ranked or ranked[0] in columns)
         vectorised = columns if self.along_columns else rows
         count = 1
@@ -118,6 +128,7 @@ class _RowKernel:
         self.column, column = (self.lanes if self.along_columns else Lanes(1)).spread("column", column_total)
         digits = (*unflatten(row, [x.extent for x in rows]), *unflatten(column, [x.extent for x in columns]))
         self.place = Substitution(zip((*rows, *columns), digits, strict=True))
+        self.inner_row = [x for x in rows if not x.is_const][-1:]
         self.width = 1 if self.along_columns else count
         vectors = context.assumptions.size(self.column.extent)
         vector_bytes = count * (4 if main is None else main.attr.dtype.itemsize)
@@ -158,6 +169,18 @@ class _RowKernel:
     def _column_reads(self, passes: Sequence[Sequence[Expr]]) -> list[Expr]:
         values = [value for values in passes for value in values]
         return [read for read in self.lanes.fetchable(values) if self.column in read.variables]
+
+    def spread_to_transpose(self, itemsize: int) -> None:
+        """Gives adjacent rows to adjacent threads, whose stores across the rows then fill whole sectors."""
+        rows, side = self.context.guess(self.row.extent), max(SECTOR_BYTES // itemsize, 8)
+        if (
+            self.along_columns
+            and self.steps is not None
+            and 2 * rows >= side * self.context.options.target.multiprocessors
+        ):
+            vectors = self.column.extent.attr
+            parts = min(max(_power_of_two_from(vectors) // 4, 2), _MOST_TRANSPOSING_THREADS // side)
+            self.split, self.steps = RowSplit(max(parts * side, 128), parts, False), -(-vectors // parts)
 
     def spread_to_cache(self, passes: Sequence[Sequence[Expr]]) -> None:
         """Gives few rows more threads, if they can then keep all that the passes read, as the sums of a split K."""
@@ -226,10 +249,13 @@ def emit(
     """Returns the launch of the reductions, and of the stores that follow for each row and for each element."""
     kernel = _RowKernel(context, rows, columns, context.main_read(reductions[0].values))
     writer, place = kernel.writer, kernel.place
+    across = [x for x in element_stores if context.by_stride((*rows, *columns), x.offset)[:1] == kernel.inner_row]
     row_stores, element_stores = ([store.placed(place) for store in stores] for stores in (row_stores, element_stores))
     passes = [place.all(reduction.values) for reduction in reductions]
     last_pass = [tuple(store.value for store in element_stores)] if element_stores else []
     kernel.spread_to_cache(passes + last_pass)
+    if across:
+        kernel.spread_to_transpose(across[0].storage.dtype.itemsize)
     split = kernel.split
     if split.parts > 1:
         writer.text.line('#include "collective.cuh"')

@@ -16,9 +16,9 @@ from onnxgpu.planner.passes.few_rows import use_few_rows_kernels
 from onnxgpu.planner.passes.folded_norms import fold_norms
 from onnxgpu.planner.passes.long_scans import split_long_scans
 from onnxgpu.planner.passes.masked_keys import skip_masked_keys
+from onnxgpu.planner.passes.product_order import order_products
 from onnxgpu.planner.passes.projections import merge_projections
 from onnxgpu.planner.passes.quantized import multiply_codes
-from onnxgpu.planner.passes.shuffled_columns import shuffle_columns
 from onnxgpu.planner.passes.split_k import split_long_products
 from onnxgpu.planner.passes.stacked_terms import reduce_stacked_terms
 from onnxgpu.planner.passes.tied_weights import share_packed_tables
@@ -40,7 +40,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "attention": lambda ir: fuse_attention(ir.graph, ir.options, ir.remarks),
     "projections": lambda ir: merge_projections(ir.graph),
     "column_pairs": lambda ir: pair_columns(ir.graph, ir.options),
-    "shuffled_columns": lambda ir: shuffle_columns(ir.graph, ir.options),
+    "product_order": lambda ir: order_products(ir.graph, ir.options),
     "few_queries": lambda ir: split_keys(ir.graph, ir.options),
     "donation": lambda ir: update_donated(ir.graph, ir.donors, ir.options),
     "few_rows": lambda ir: use_few_rows_kernels(ir.graph, ir.options),

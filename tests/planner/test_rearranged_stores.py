@@ -1,10 +1,13 @@
-"""Pixel shuffles, transposes and resizes, whose large side should move in whole vectors."""
+"""Pixel shuffles, transposes, unfoldings and resizes, whose large side should move in whole vectors."""
 
 import re
 
 import numpy as np
 import pytest
 
+import onnxgpu
+from onnxgpu.codegen import rows
+from onnxgpu.errors import IndexOutOfRangeError
 from tests.support.graphs import check, model_of, node, random
 from tests.support.plans import plan_for
 
@@ -70,3 +73,79 @@ def test_logits_that_are_enlarged_take_the_order_of_the_output():
     constants = {"w": random(21, 64, 1, 1, dtype=HALF), "s": np.float32([1, 1, 4, 4])}
     model = model_of([node("Conv", "x w", "c"), node("Resize", "c - s", "y", mode="linear")], feeds, constants)
     assert f" * {24 * 24}" in plan_for(model, feeds, "sm_90a").launches[-1].kernel.source  # a channel's stride
+
+
+def token_mixing(dtype, free=None):
+    feeds = {"x": random(2, 20, 16, dtype=dtype)}
+    shapes = {"w": (16, 64), "gain": (64,), "up": (20, 24), "b": (24,), "down": (24, 20)}
+    nodes = [
+        node("MatMul", "x w", "h"),
+        node("LayerNormalization", "h gain", "n"),
+        node("Transpose", "n", "t", perm=[0, 2, 1]),
+        *(node("MatMul", "t up", "u"), node("Add", "u b", "a"), node("Relu", "a", "r"), node("MatMul", "r down", "d")),
+        *(node("Transpose", "d", "back", perm=[0, 2, 1]), node("Add", "h back", "y")),
+    ]
+    constants = {name: random(*shape, dtype=dtype, scale=0.3) for name, shape in shapes.items()}
+    return model_of(nodes, feeds, constants, free=free), feeds
+
+
+def test_token_mixing_transposes_nothing(device, hopper):
+    launches = plan_for(*token_mixing(HALF), "sm_90a").launches
+    assert [x.detail.split(",")[0] for x in launches[-2:]] == ["2x24x64x20", "2x20x64x24"]
+    assert len(launches) == 4
+    assert not any("store<1>" in x.kernel.source for x in launches)
+    check(*token_mixing(HALF), device)
+    check(*token_mixing(HALF, {"x": ["n", 20, 16]}), device, dynamic=["x"])
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(HALF, 200), (np.float32, 36), (HALF, 16)])
+def test_a_norm_that_stores_across_its_rows_gives_them_to_adjacent_threads(device, dtype, width):
+    feeds = {"x": random(3, 371, width, dtype=dtype)}
+    nodes = [node("LayerNormalization", "x gain", "n"), node("Transpose", "n", "y", perm=[0, 2, 1])]
+    model = model_of(nodes, feeds, {"gain": random(width, dtype=dtype)})
+    (launch,) = plan_for(model, feeds, "sm_90a").launches
+    assert re.search(r"own_row = .* threadIdx.x % \d", launch.kernel.source)
+    check(model, feeds, device)
+
+
+@pytest.mark.parametrize("width", [4, 8, 12, 16])
+def test_short_rows_move_in_vectors(device, width):
+    feeds = {"x": random(37, 3, width, dtype=HALF)}
+    model = model_of([node("Softmax", "x", "y")], feeds)
+    assert not re.search("(load|store)<1>", plan_for(model, feeds, "sm_90a").launches[0].kernel.source)
+    check(model, feeds, device)
+
+
+def test_many_short_rows_take_fewer_threads_each(device, monkeypatch):
+    feeds = {"x": random(70000, 30, dtype=HALF)}
+    model = model_of([node("LpNormalization", "x", "y")], feeds)
+    assert plan_for(model, feeds, "sm_90a").launches[0].detail.endswith(" 4 thread(s) a row")
+    monkeypatch.setattr(rows, "FULL_WAVE", 0)
+    feeds = {"x": feeds["x"][:333]}
+    check(model_of([node("LpNormalization", "x", "y")], feeds), feeds, device)
+
+
+@pytest.mark.parametrize(
+    ("indices", "is_view"),
+    [
+        (np.arange(5)[:, None] * 3 + np.arange(4), True),
+        (np.arange(15, 0, -2, dtype=np.int32)[None], True),
+        (np.array([[2, 2], [7, 7]]), True),
+        (np.array([0, 1, 3]), False),
+        (np.array([-1, 0, 1]), False),
+    ],
+)
+def test_evenly_spaced_indices_are_a_view(device, indices, is_view):
+    feeds = {"x": random(3, 16, 8)}
+    model = model_of([node("Gather", "x i", "y", axis=1)], feeds, {"i": indices})
+    assert ("checked(" not in plan_for(model, feeds, "sm_90a").launches[0].kernel.source) == is_view
+    check(model, feeds, device)
+
+
+def test_evenly_spaced_indices_are_checked_for_each_size(device):
+    feeds = {"x": random(16)}
+    model = model_of([node("Gather", "x i", "y")], feeds, {"i": np.arange(0, 12, 2)}, free={"x": ["n"]})
+    with onnxgpu.Session(model, device=device, dynamic=["x"]) as session:
+        np.testing.assert_array_equal(session.run(None, feeds)[0], feeds["x"][:12:2])
+        with pytest.raises(IndexOutOfRangeError, match="index 10"):
+            session.run(None, {"x": random(10)})

@@ -1,19 +1,28 @@
-"""Reorders a product's columns as a pixel shuffle or a transpose after it will, so that it stores whole vectors."""
+"""Turns a product with constant weights to suit the order of its neighbours in memory, so that whole vectors move.
+
+Before a pixel shuffle or a transpose, its columns are reordered. If it sums across its operand's contiguous axis, as a
+mixing of tokens does, its operands change places.
+"""
 
 from __future__ import annotations
 
+from onnxgpu.codegen import backends
+from onnxgpu.codegen.group import lowest_digit_of, steps_by_one
+from onnxgpu.codegen.product import ROW_ALIGNMENT
 from onnxgpu.ir import algebra, views
 from onnxgpu.ir.build import generate, stored
 from onnxgpu.ir.expr import TRUE, Expr
 from onnxgpu.ir.quantized_weights import as_quantized
-from onnxgpu.ir.sizes import flatten, unflatten, volume
-from onnxgpu.ir.tensor import Conv, MatMul, Tensor
+from onnxgpu.ir.sizes import current, flatten, unflatten, volume
+from onnxgpu.ir.tensor import Conv, Layout, Map, MatMul, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, rebuild, substitute
 from onnxgpu.plan.options import Options
-from onnxgpu.planner.matching.following_maps import FollowingMaps
+from onnxgpu.planner.matching.following_maps import MOST_STEPS, FollowingMaps
+from onnxgpu.planner.passes.tiers import matmul_element
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 FEWEST_LANES = 4
+FEWEST_SWAPPED_ROWS = 64
 
 
 def _column_axis(product: Conv | MatMul) -> int:
@@ -79,10 +88,48 @@ def _reorder(maps: FollowingMaps, product: Conv | MatMul, step: int, count: int)
     maps.graph.redefine(base, equal, maps.between((result,), (base,)))
 
 
-def shuffle_columns(graph: SegmentGraph, options: Options) -> None:
+def _contiguous_rows(graph: SegmentGraph, a: Tensor) -> int:
+    """Returns how many adjacent rows of an operand are columns of the product that it comes from, or 0."""
+    load, (row, k) = a.plain_load(a.variables), a.variables
+    for _ in range(MOST_STEPS):
+        source = graph.definition(load.attr)
+        if graph.is_given(load.attr) or not isinstance(source, Map) or not source.loads:
+            break
+        latest = max(source.loads, key=lambda x: (not x.attr.is_constant, current(x.attr.size), x.attr.serial or 0))
+        load = substitute(latest, load.attr.variables, load.args[1:])
+        if load.op != "load":
+            return 0
+    if graph.is_given(load.attr) or not isinstance(source := graph.definition(load.attr), Conv | MatMul):
+        return 0
+    column = load.args[1 + _column_axis(source)]
+    counts = [x.high + 1 for x in algebra.terms_of(column) if lowest_digit_of(x) is row and steps_by_one(column, row)]
+    is_run = len(counts) == 1 and k not in column.variables and FEWEST_SWAPPED_ROWS <= counts[0] <= current(a.shape[0])
+    return int(counts[0]) if is_run and counts[0] % 8 == 0 else 0
+
+
+def _swap(graph: SegmentGraph, product: MatMul, options: Options) -> None:
+    """Computes the transposed result for each run of rows, if tensor cores can then read the operand where it is."""
+    result, a, element = product.outputs[0], product.a, matmul_element(product, options)
+    if element is not a.dtype or not backends.candidates(element, options)[0].takes_n_major_b(a.dtype):
+        return
+    if not (count := _contiguous_rows(graph, a)) or algebra.content(a.extents[0]) % count:
+        return
+    (depth, columns), batches = product.b.shape, a.shape[0] // count
+    weights = stored(views.transpose(product.b, (1, 0)), Layout(-1, ROW_ALIGNMENT))
+    runs = generate((batches, depth, count), lambda batch, k, n: a[batch * count + n, k])
+    swapped = MatMul(views.broadcast_to(weights, (batches, columns, depth)), runs)
+    sums = Tensor((batches, columns, count), result.dtype, swapped)
+    graph.redefine(result, generate(result.shape, lambda m, n: sums[m // count, n, m % count]))
+
+
+def order_products(graph: SegmentGraph, options: Options) -> None:
     if not options.allows("layout"):
         return
     products = [x for x in graph.primitives() if isinstance(x, Conv | MatMul) and _may_reorder(x)]
+    for product in products:
+        if isinstance(product, MatMul):
+            _swap(graph, product, options)
+    products = [x for x in products if x.outputs[0] not in graph.redefined]
     maps = FollowingMaps(graph, [x.outputs[0] for x in products])
     for product in products:
         if run := _stored_run(maps, product):

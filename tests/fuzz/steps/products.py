@@ -66,6 +66,18 @@ def sub_pixel_convolution(b):
 
 
 @step("product")
+def token_mixing(b):
+    x = b.pick("f", range(2, 5))
+    *outer, tokens, depth = b.shape(x)
+    require(isinstance(tokens, int) and max(values[x].size for values in b.runs) * 64 <= b.most_terms)
+    order = [*range(len(outer)), len(outer) + 1, len(outer)]
+    x = b.add("MatMul", x, b.fresh([depth, b.random.choice([64, 72])], scale=least(depth) ** -0.5))
+    weights = b.fresh([tokens, b.random.choice([8, 20, tokens])], scale=tokens**-0.5, is_weight=True)
+    b.add("Transpose", b.add("MatMul", b.add("Transpose", x, perm=order), weights), perm=order)
+    epilogue(b)
+
+
+@step("product")
 def transposed_convolution(b):
     x = b.pick("f", range(3, 5))
     channels, kernel = b.shape(x)[1], [b.random.randint(1, 4) for _ in b.shape(x)[2:]]
