@@ -33,11 +33,12 @@ def every_value(dtype):
 def assert_nearly_rounded(got, exact, name):
     """Each result is what rounding gives for a value within a third of a step of the exact one."""
     slack = float(ml_dtypes.finfo(got.dtype).eps) / 6
-    ends = [(exact * (1 + x)).astype(got.dtype).astype(np.float64) for x in (-slack, slack)]
+    floor = 2.0**-22 * (name == "Erf" and got.dtype == np.float16)  # the form for GELU has an absolute error near zero
+    ends = [
+        (exact * (1 + x) + floor * np.sign(x * exact)).astype(got.dtype).astype(np.float64) for x in (-slack, slack)
+    ]
     got = got.astype(np.float64)
-    is_right = np.where(np.isnan(exact), np.isnan(got), (got == ends[0]) | (got == ends[1]))
-    if name == "Erf" and slack < 1e-3:  # float16's is the form for GELU, whose error near zero is absolute
-        is_right |= abs(got - exact) < 2.0**-22 + abs(exact) * 2.0**-11
+    is_right = np.where(np.isnan(exact), np.isnan(got), (np.minimum(*ends) <= got) & (got <= np.maximum(*ends)))
     assert is_right.all(), (name, np.argwhere(~is_right)[:5], got[~is_right][:5], exact[~is_right][:5])
 
 
