@@ -67,7 +67,9 @@ class Codec:
             version, rows = json.loads(text)
             if version != VERSION:
                 raise CodecError(f"the plan has format {version}, and this onnxgpu reads {VERSION}")
-            for row in rows:
+            rows.reverse()
+            while rows:
+                row = rows.pop()  # freeing each row offsets its value in the garbage collector's count
                 values.append(builders[row[0]](*map(earlier, row[1:])) if type(row) is list else row)
             return values[-1][0]
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import hashlib
 import threading
 import weakref
@@ -110,6 +111,12 @@ class Planner:
                 self.history.observe(feeds)
             roots = self.first_segments(feeds, is_specialised)
             self._trace(self.traced_model, roots, feeds, values, path, run, is_specialised, results)
+            self._collect_after_first_plan()
+
+    def _collect_after_first_plan(self) -> None:
+        """Frees the IR now. Or the full collection that it brings near would fall in a run at a new size."""
+        if self.lookahead is not None and self.store is not None and not self.examples and gc.isenabled():
+            gc.collect()
 
     def start_general_at_a_break(self, feeds: Mapping[str, Feed], first: Segment) -> None:
         """Withdraws the model's very first segment if it reads values back, and raises `StartsGeneralError`."""
@@ -133,6 +140,7 @@ class Planner:
         model = self.traced_model._replace(history=history, is_general=True)
         with self.lock:
             self._trace(model, self.general_segments(feeds), feeds, values, path, run, False, None)
+            self._collect_after_first_plan()
             for name in history.read_inputs.intersection(feeds):
                 self.history.note_read(name, feeds[name])
             self._note_example(feeds)
