@@ -4,6 +4,7 @@
 //   PERSISTENT each block takes every n-th tile, and otherwise only one
 //   PING_PONG  each warpgroup has tiles of its own, so that one's epilogue overlaps the other's main loop
 //   SPLIT_K    that many blocks of a cluster share out the K of one tile, and each finishes a part of the tile
+//   KEEPS_B    each stage always holds the same part of B, which is therefore copied only once
 //   MULTICAST  two blocks of a cluster take adjacent tiles along M, and each copies half of B to both
 //
 // The tensor cores keep only about 14 bits of a sum of float8 products. So they sum runs of RUN_STEPS steps, and the runs
@@ -115,8 +116,9 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
 #pragma unroll
     for (int step = 0; step < STAGES; ++step)
       if (step < started) start_stage(tile, step, step);
-    if (Operands::B_IS_CONSTANT && tile.m < TILE_M << MULTICAST)
-      for (int step = STAGES; step < pipe.steps; ++step) operands.prefetch_b(b, {}, tile.batch, tile.n, pipe.first_step + step);
+    if (const Index row = tile.m / (TILE_M << MULTICAST); Operands::B_IS_CONSTANT && row < Tile::PREFETCHERS)
+      for (int step = STAGES + row; step < op_min(pipe.steps, STAGES + Tile::PREFETCHED_STEPS); step += Tile::PREFETCHERS)
+        operands.prefetch_b(b, {}, tile.batch, tile.n, pipe.first_step + step);
     wait_then_let_successor_start();
 #pragma unroll
     for (int step = 0; step < STAGES; ++step)
@@ -126,8 +128,12 @@ template <class Tile, class Operands, class Epilogue> struct WgmmaGemm {
     for (int round = 0, first = started; schedule.has(round); ++round, first = 0) {
       tile = schedule.tile(round);
 #pragma unroll 1
-      for (int step = first; step < pipe.steps; ++step, at.advance())
-        wait_phase(pipe.empty(at.stage), at.phase ^ 1), start_stage(tile, at.stage, step), copy_a(at.stage, step);
+      for (int step = first; step < pipe.steps; ++step, at.advance()) {
+        wait_phase(pipe.empty(at.stage), at.phase ^ 1);
+        if (Tile::KEEPS_B && round * pipe.steps >= STAGES) arrive_expecting(pipe.full(at.stage), A_BYTES);
+        else start_stage(tile, at.stage, step);
+        copy_a(at.stage, step);
+      }
     }
     prefetch_next_weights();
   }

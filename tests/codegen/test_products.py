@@ -115,6 +115,30 @@ def test_one_graph_serves_many_image_sizes(device, tier):
         assert session.statistics.plans == 1
 
 
+@pytest.mark.parametrize("depth", [16, 184])
+def test_narrow_weights_stay_in_the_ring(device, hopper, use_tile, depth):
+    """A block has more tiles than its ring has stages."""
+    use_tile(WgmmaTile(1, 1, 32))
+    model, feeds = linear(64 * 14 * (8 if device == "host" else 132) + 9, depth, 24, np.float16)
+    assert "KEEPS_B = true" in plan_for(model, feeds, "sm_90a").launches[-1].kernel.source
+    check(model, feeds, device)
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [WgmmaTile(2, 1, 160, split_k=2), pytest.param(WgmmaTile(2, 1, 160, split_k=4), marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_a_large_tile_splits_a_long_k(device, hopper, use_tile, tile):
+    use_tile(tile)
+    check(*linear(140, 1352, 168, np.float16), device)
+
+
+def test_few_pixels_of_many_channels_take_large_tiles_and_share_their_prefetches():
+    launch = plan_for(*convolution((2, 640, 32, 32), 640, (3, 3), np.float16, pads=[1] * 4), "sm_90a").launches[-1]
+    assert "2wg split-K" in launch.detail and "PREFETCHERS = 16;" in launch.kernel.source
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", WGMMA_TILES, ids=str)
 def test_every_wgmma_tile(device, use_tile, tile):

@@ -98,6 +98,7 @@ def _wgmma_rounds():
     """More tiles than blocks, so that both warpgroups work; and more steps than stages, so that the ring wraps."""
     return [
         Case("wgmma (ping-pong)", *linear(128 * 134 + 9, 40, 40, HALF), tile=WgmmaTile(2, 2, 64, True)),
+        Case("wgmma (kept weights)", *convolution((1, 16, 135, 131), 8, (4, 3), HALF), tile=WgmmaTile(2, 2, 64, True)),
         Case("wgmma", *linear(150, 840, 136, HALF), tile=WgmmaTile(2, 1, 128)),
         Case("wgmma (three warpgroups)", *linear(200, 392, 200, HALF), tile=WgmmaTile(3, 1, 192)),
     ]
@@ -110,6 +111,7 @@ def _wgmma_split():
             (1096, WgmmaTile(1, 1, 64, split_k=2, blocks_per_sm=2)),
             (584, WgmmaTile(1, 1, 64, split_k=8, blocks_per_sm=2)),
             (328, WgmmaTile(2, 1, 96, split_k=4)),
+            (1096, WgmmaTile(2, 1, 192, split_k=4)),
         )
     ]
 

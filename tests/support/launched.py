@@ -12,6 +12,7 @@ VARIANTS = {
     "split-K": ("wgmma", r"SPLIT_K = [2-8];"),
     "pieces": ("map", r"if \(Index\(blockIdx\.x\) <"),
     "runs": ("wgmma", r"RUN_STEPS = [1-9];"),
+    "kept weights": ("wgmma", r"KEEPS_B = true"),
     "multicast": ("wgmma", r"MULTICAST = true"),
     "ping-pong": ("wgmma", r"PING_PONG = true"),
     "three warpgroups": ("wgmma", r"WARPGROUPS = 3;"),

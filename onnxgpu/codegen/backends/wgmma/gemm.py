@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxgpu.codegen.backends.interface import Generator
 from onnxgpu.codegen.backends.wgmma import tma
 from onnxgpu.codegen.backends.wgmma.gemm_costs import estimate
-from onnxgpu.codegen.backends.wgmma.gemm_tiles import TILES, Tile, Workload
+from onnxgpu.codegen.backends.wgmma.gemm_tiles import MOST_SHORT_WORK, TILES, Tile, Workload
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
 from onnxgpu.codegen.epilogue import Epilogue
 from onnxgpu.codegen.epilogue.quads import MOST_FETCHED_AHEAD
@@ -17,11 +17,12 @@ from onnxgpu.codegen.product import Problem, Product, typical
 from onnxgpu.codegen.structs import define_struct
 from onnxgpu.codegen.writer import KernelWriter
 from onnxgpu.ir import algebra, scalar
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.expr import ONE, Expr
 from onnxgpu.plan.data import Launch
 
 _CYCLES_PER_MICROSECOND = 1755
 _STRIPED_WEIGHT_BYTES = 8 << 20
+_PREFETCHED_BYTES = 96 << 10  # by one block
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
 _SPARED_BY_BYTES = 12  # of those, as a row's results pack into few
 _MAIN_LOOP_REGISTERS = 32  # for addresses alone
@@ -123,6 +124,24 @@ class WgmmaGemm(Generator[Tile]):
         problem = self.problem
         return problem.batches * blocks_for(problem.rows, tile.cluster_rows) * blocks_for(problem.columns, tile.columns)
 
+    def _prefetches(self, tile: Tile) -> tuple[int, int]:
+        """Returns how many rows of tiles take turns to bring weights into L2 at the start, and for how many steps.
+
+        A block's own copies queue behind its prefetches, so in a long product each takes only a few.
+        """
+        work = self.work
+        if work.size < MOST_SHORT_WORK:
+            return 1, work.steps
+        resident = self.context.options.target.multiprocessors * tile.blocks_per_sm // tile.cluster
+        rows = max(1, min(-(-work.rows // tile.cluster_rows), resident // -(-work.columns // tile.columns)))
+        return rows, rows * (_PREFETCHED_BYTES // (tile.columns * work.k_bytes))
+
+    def _keeps_b(self, tile: Tile) -> bool:
+        """Returns whether B can stay in the ring. All multiprocessors would queue for the few lines of a small one."""
+        problem, steps = self.problem, self.operands.steps
+        is_whole = problem.batches is ONE and problem.columns.high <= tile.columns and tile.cluster == 1
+        return is_whole and steps.is_const and tile.stages(self.work) % steps.attr == 0
+
     def _more_constants(self, tile: Tile) -> dict[str, int]:
         return {}
 
@@ -132,6 +151,7 @@ class WgmmaGemm(Generator[Tile]):
         (during, after), parts = self._free_registers(tile), self._late_registers(tile)
         early, ahead = (max(0, min(free // band_registers, bands)) for free in (during - parts, after))
         is_striped = work.columns * work.steps * work.k_bytes > _STRIPED_WEIGHT_BYTES
+        prefetchers, prefetched_steps = self._prefetches(tile)
         with define_struct(
             writer,
             "Tile",
@@ -148,6 +168,9 @@ class WgmmaGemm(Generator[Tile]):
             PERSISTENT=self._is_persistent(tile),
             MULTICAST=tile.multicast,
             STRIPE=2048 // tile.cluster_rows if is_striped else 1,
+            PREFETCHERS=prefetchers,
+            PREFETCHED_STEPS=prefetched_steps,
+            KEEPS_B=self._keeps_b(tile),
             EARLY=early,
             HOLDS_ELEMENTS=self._holds_elements(tile),
             SUMS_LATE=parts > 0,

@@ -8,6 +8,7 @@ from onnxgpu.codegen.epilogue import UNALIGNED_STAGING_BYTES
 
 _RESERVED_BYTES = 1024 + 1024 + 256  # the system's share of a block, the ring's alignment, and the barriers
 _MULTIPROCESSOR_BYTES = 228 * 1024
+_FEWEST_STEPS_OF_A_LONG_SPLIT = 20
 MOST_SHORT_WORK = 5e9  # rows times columns times bytes of K: about 7 microseconds of the tensor cores
 
 
@@ -30,10 +31,14 @@ class Workload:
     run_steps: int = 0  # after so many steps the tensor cores' sums are added in float32, if they are not exact enough
 
     @property
+    def size(self) -> int:
+        """Its rows times its columns times the bytes of K."""
+        return self.batches * self.rows * self.columns * self.steps * self.k_bytes
+
+    @property
     def is_short(self) -> bool:
         """Whether it has 16-bit results, and so little work that its start and its end take much of the time."""
-        work = self.batches * self.rows * self.columns * self.steps * self.k_bytes
-        return self.lanes == 8 and not self.run_steps and work < MOST_SHORT_WORK
+        return self.lanes == 8 and not self.run_steps and self.size < MOST_SHORT_WORK
 
 
 @dataclass(frozen=True)
@@ -115,12 +120,15 @@ class Tile:
             return False
         if self in _DEEP and not (work.is_short and self.count(work) <= multiprocessors):
             return False
+        has_long_splits = work.steps >= _FEWEST_STEPS_OF_A_LONG_SPLIT * self.split_k and work.size >= MOST_SHORT_WORK
+        if self in _LONG and not (has_long_splits and work.lanes <= 8 and not work.run_steps):
+            return False
         if self.multicast:  # keeping two blocks in step pays only in long, plain GEMMs that fill the device
             is_long = work.steps >= 8 and work.lanes > 1 and self.count(work) > multiprocessors * 0.9
             return is_long and work.b_is_packed and not work.uses_im2col and work.rows > self.rows
         if self.split_k > 1:
             is_allowed = work.b_is_packed and work.lanes > 1 and work.has_fixed_k and work.steps >= self.split_k
-            return is_allowed and self.count(work) <= 2 * multiprocessors
+            return is_allowed and self.count(work) <= (5 if self in _LONG else 2) * multiprocessors
         return True
 
     def __str__(self) -> str:
@@ -153,4 +161,6 @@ _DEEP = [
     *(Tile(1, 1, n, split_k=split_k) for n in (32, 64, 96) for split_k in (1, 2, 4)),
     *(Tile(2, 1, n, split_k=split_k) for n in (64, 96) for split_k in (1, 2, 4)),
 ]
-TILES = _tiles() + _DEEP
+# Large tiles for a long K and too few results to fill the GPU, where small ones would be bound by the L2 cache.
+_LONG = [Tile(2, 1, n, split_k=split_k) for n in (128, 160, 192) for split_k in (2, 4)]
+TILES = _tiles() + _DEEP + _LONG
