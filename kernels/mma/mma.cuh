@@ -36,14 +36,22 @@ template <class A, class B, class Accumulator> DEVICE void mma(Accumulator* d, c
 
 #endif
 
+// Copies the word at byte i of a chunk.
+DEVICE void copy_word_of_chunk(SharedAddress to, Chunk from, int i) {
+  const int whole = from.bytes & ~3;
+  if (!from.odd_bytes() || i != whole) copy_4_bytes(to + i, i < whole ? from.start() + i : from.start(), i < whole);
+}
+
+DEVICE void copy_odd_bytes(SharedAddress to, Chunk from) {
+  if (from.odd_bytes()) store_word(to + (from.bytes & ~3), from.odd_word());
+}
+
 // Copies a chunk. cp.async could stop inside one by itself, but compute-sanitizer would report the padding as read.
 DEVICE void copy_chunk(SharedAddress to, Chunk from) {
   if (from.is_all_or_nothing()) return copy_16_bytes(to, from.start(), from.bytes != 0);
-  const int whole = from.bytes & ~3;
 #pragma unroll
-  for (int i = 0; i < 16; i += 4)
-    if (!from.odd_bytes() || i != whole) copy_4_bytes(to + i, i < whole ? from.start() + i : from.start(), i < whole);
-  if (from.odd_bytes()) store_word(to + whole, from.odd_word());
+  for (int i = 0; i < 16; i += 4) copy_word_of_chunk(to, from, i);
+  copy_odd_bytes(to, from);
 }
 
 struct Ampere {

@@ -28,16 +28,21 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
   // Copies rows into swizzled panels. Unless they are all there, those from `count` on are zero.
   template <int ROWS, int CHUNKS, bool ARE_KEYS, bool ARE_ALL_THERE, class Source>
   static DEVICE void copy_rows(SharedAddress to, Index first, Index count, Source source) {
+    constexpr bool SHARES_CHUNKS = Tile::COPIES_WORDS && THREADS / 4 % CHUNKS == 0;  // so that a warp's words are adjacent
+    constexpr int AT_ONCE = SHARES_CHUNKS ? THREADS / 4 : THREADS;
+    const uint32 own = SHARES_CHUNKS ? threadIdx.x / 4 : threadIdx.x;
 #pragma unroll
-    for (int start = 0; start < ROWS * CHUNKS; start += THREADS) {
-      const bool is_regular = THREADS % CHUNKS == 0;
-      const int row = is_regular ? start / CHUNKS + threadIdx.x / CHUNKS : (start + threadIdx.x) / CHUNKS;
-      const int chunk = is_regular ? threadIdx.x % CHUNKS : (start + threadIdx.x) % CHUNKS;
-      if (start + THREADS > ROWS * CHUNKS && row >= ROWS) continue;
+    for (int start = 0; start < ROWS * CHUNKS; start += AT_ONCE) {
+      const bool is_regular = AT_ONCE % CHUNKS == 0;
+      const int row = is_regular ? start / CHUNKS + own / CHUNKS : (start + own) / CHUNKS;
+      const int chunk = is_regular ? own % CHUNKS : (start + own) % CHUNKS;
+      if (start + AT_ONCE > ROWS * CHUNKS && row >= ROWS) continue;
       const Index wanted = first + (ARE_KEYS ? key_in_column(row) : row);
-      const Chunk from = source(ARE_ALL_THERE ? wanted : op_min<Index>(wanted, count - 1), chunk);
+      const Chunk from = source(ARE_ALL_THERE ? wanted : op_min<Index>(wanted, count - 1), chunk).only_if(ARE_ALL_THERE || wanted < count);
       const int offset = (chunk / 8 * ROWS + row) * 128 + (chunk % 8 ^ row % 8) * 16;
-      copy_chunk(to + offset, from.only_if(ARE_ALL_THERE || wanted < count));
+      if (!SHARES_CHUNKS) copy_chunk(to + offset, from);
+      else copy_word_of_chunk(to + offset, from, threadIdx.x % 4 * 4);
+      if (SHARES_CHUNKS && threadIdx.x % 4 == 0) copy_odd_bytes(to + offset, from);
     }
   }
 

@@ -153,7 +153,7 @@ def test_it_is_taken_for_a_thin_last_wave_and_for_many_small_heads(count, length
     assert "TMA" in plan_for(standard(feeds), feeds, "sm_90a").launches[0].detail
 
 
-@pytest.mark.parametrize("size", [30, pytest.param(36, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [30, *(pytest.param(x, marks=pytest.mark.slow) for x in (36, 58))])
 @pytest.mark.parametrize("tier", ["wgmma", pytest.param("turing", marks=pytest.mark.slow)])
 def test_short_heads_that_are_aligned_only_to_words_are_read_in_place(device, tier, size):
     feeds = heads(1, 3, 40, 37, size, HALF) | {"mask": random(37, dtype=HALF)}

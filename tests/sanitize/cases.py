@@ -210,7 +210,8 @@ def _wgmma_attentions():
     """More keys than the stages hold, so that the ring wraps."""
     tiles = WgmmaAttentionTile(2, 64, 4, True), WgmmaAttentionTile(1, 64, 2, False)
     cases = [Case("attention (wgmma)", *_attention(1, 2, 70, 333, 64), tile=tile) for tile in tiles]
-    return [*cases, Case("attention (wgmma)", *_attention(1, 2, 70, 37, 61), tile=tiles[1])]  # with partial chunks
+    partial = [Case("attention (wgmma)", *_attention(1, 2, 70, 37, size), tile=tiles[1]) for size in (61, 30)]
+    return [*cases, *partial]  # with partial chunks, and with rows that are aligned only to words
 
 
 def _tma_attentions():

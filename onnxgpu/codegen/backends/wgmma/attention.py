@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from onnxgpu.codegen.backends.chunks import is_in_chunks
 from onnxgpu.codegen.backends.mma.attention import ChunkedAttention
 from onnxgpu.codegen.backends.wgmma import tma_attention
 from onnxgpu.codegen.backends.wgmma.instruction import write_instruction
@@ -75,6 +76,10 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
         by_memory = memory // (self._shared_bytes(tile) + _RESERVED_FOR_A_BLOCK)
         return min(by_memory, 65536 // (tile.threads * (registers + -registers % 8))) if registers < 255 else 0
 
+    def _copies_words(self) -> bool:
+        """Returns whether no operand's rows are aligned to whole chunks."""
+        return not any(is_in_chunks(self.product, i, self.expressions[i]) for i in range(3))
+
     def _blocks(self, tile: Tile) -> int:
         return self.heads * -(-self.queries // tile.rows)
 
@@ -134,6 +139,7 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
             KEYS=tile.keys,
             STAGES=tile.stages,
             OVERLAPS=tile.overlaps,
+            COPIES_WORDS=self._copies_words(),
             DIVIDES_KEYS=self.divides_keys(tile.keys),
         ) as struct:
             write_instruction(struct, "multiply_keys", element, tile.keys, False)
