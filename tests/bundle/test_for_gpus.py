@@ -169,7 +169,7 @@ def test_a_tuned_bundle(path):
 
 
 def test_a_bundle_whose_clusters_are_too_large_for_the_gpu_is_rebuilt(path, simulate):
-    case = plain("LSTM", 3, 2, 768, directions=1)
+    case = plain("LSTM", 3, 2, 512, directions=1)
     saved(path, case.model, "host", case.feeds, arch="sm_90")
     simulate(is_compiling=True)
     with (
