@@ -235,6 +235,9 @@ class Block:
             self._names[x] = name
         return name
 
+    def remember(self, x: Expr, text: str) -> None:
+        self._names[x] = text
+
     def address(self, storage: Storage, offset: Expr, *, is_written: bool = False) -> str:
         return f"{self.writer.pointer(storage, is_written=is_written)} + {self.value(offset)}"
 

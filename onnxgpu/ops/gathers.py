@@ -37,7 +37,7 @@ def _as_strides(indices: Tensor) -> tuple[int, list[Expr]] | None:
     steps = [np.diff(array.astype(np.int64), axis=axis) for axis in range(array.ndim)]
     if any(x.size and x.min() != x.max() for x in steps):
         return None
-    return int(array.flat[0]), [index(int(x.flat[0]) if x.size else 0) for x in steps]
+    return int(array.flat[0]), [index(x.item(0) if x.size else 0) for x in steps]
 
 
 @op("Gather")

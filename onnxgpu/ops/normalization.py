@@ -12,7 +12,7 @@ from onnxgpu.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.scalar import apply, where
 from onnxgpu.ir.sizes import product
-from onnxgpu.ir.tensor import Index, Tensor
+from onnxgpu.ir.tensor import Constant, Index, Tensor
 from onnxgpu.ir.views import elementwise
 from onnxgpu.ops.context import axis_of, distinct_axes, opset, wants_output
 from onnxgpu.ops.indices import as_vector
@@ -146,12 +146,19 @@ def _require_channels(x: Tensor) -> None:
         raise ModelError(f"its input must have a batch axis and a channel axis, not the shape {list(x.shape)}")
 
 
+def _unless_all(x: Tensor, value: int) -> Tensor:
+    """Returns a parameter, or the number that fills it, as ones and zeros do in an exporter's group norm."""
+    is_filled = isinstance(x.primitive, Constant) and bool((x.primitive.array == value).all())
+    return build.full(x.shape, value, x.dtype) if is_filled else x
+
+
 @typed_op("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     _require_channels(x)
     require_shape(scale, "the scale", x.shape[1])
     require_shape(bias, "the bias", x.shape[1])
     standard = standardize(x, range(2, x.rank), epsilon)[0]
+    scale, bias = _unless_all(scale, 1), _unless_all(bias, 0)
     return views.narrow(scale_and_shift(standard, per_channel(scale, x), per_channel(bias, x)), x.dtype)
 
 

@@ -6,7 +6,7 @@ import pytest
 import onnxgpu
 from onnxgpu.ir.traverse import Evaluator
 from onnxgpu.planner.planner import size_name
-from tests.support.graphs import assert_same, check_session, model_of, node, random
+from tests.support.graphs import assert_same, check, check_session, model_of, node, random
 from tests.support.plans import plan_for
 from tests.support.tiles import implicit_gemms
 
@@ -141,3 +141,18 @@ def test_between_convolutions_a_norm_fills_the_gpu_with_wide_accesses(channels, 
         assert "store<1>" not in launch.kernel.source and (
             "load<8>" in launch.kernel.source or "load<4>" in launch.kernel.source
         )
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_groups_statistics_and_parameters_stay_out_of_the_loop(device, is_plain):
+    feeds = {"x": random(1, 8, 40, 40, dtype=np.float16)}
+    constants = {"w": random(40, 8, 1, 1, dtype=np.float16), "groups": [1, 4, -1], "image": [1, 40, 40, 40]}
+    constants |= {"scale": np.float16([1, 1, 1, 1 if is_plain else 2]), "bias": np.float16([0, 0, not is_plain, 0])}
+    nodes = [node("Conv", "x w", "c"), node("Reshape", "c groups", "g")]
+    nodes += [node("InstanceNormalization", "g scale bias", "n"), node("Reshape", "n image", "y")]
+    model = model_of(nodes, feeds, constants)
+    before, _, loop = plan_for(model, feeds, "sm_90a").launches[-1].kernel.source.rpartition("while (")
+    assert "load<1>" not in loop
+    assert "op_div" not in loop
+    assert ("load<1>" not in before) == is_plain
+    check(model, feeds, device)

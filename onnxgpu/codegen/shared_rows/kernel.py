@@ -24,7 +24,7 @@ from onnxgpu.ir.dtypes import UINT32
 from onnxgpu.ir.expr import ONE, ZERO, Expr, held, variable
 from onnxgpu.ir.sizes import is_small, volume
 from onnxgpu.ir.tensor import Combiner, Index
-from onnxgpu.ir.traverse import Substitution
+from onnxgpu.ir.traverse import Substitution, walk
 from onnxgpu.plan.data import Buffer, BufferKind, Launch
 
 BLOCKS_A_MULTIPROCESSOR = 4
@@ -127,18 +127,34 @@ class _Kernels:
 
         for read, name in fixed.items():
             body.line(f"const auto {name} = {lanes.fetch(body, read)};")
+            body.fetched[read] = name
         for read, name in moving.items():
             body.line(f"{lanes.packed_type(read)} {name}[{ahead}];")
         body.line(f"Index {first} = own.has_positions() ? own.first() : {limit};")
         fetch(body)
         self._merge(body, merged)
+        self._hoist(body, values)
         body.line("#pragma unroll 1")
         with body.nested(f"while ({first} < {limit})") as loop:
             with each(loop) as block:
-                block.fetched.update(fixed | {read: f"{name}[turn]" for read, name in moving.items()})
+                block.fetched.update({read: f"{name}[turn]" for read, name in moving.items()})
                 yield block
             loop.line(f"{first} += {ahead} * {stride};")
             fetch(loop)
+
+    def _hoist(self, body: Block, values: Sequence[Expr]) -> None:
+        """Computes a row's statistics and parameters once. The compiler would divide and load at each position."""
+        position = self.tiling.position
+        moving = walk(values, lambda x: position in x.variables)
+        for x in dict.fromkeys(arg for user in moving for arg in user.args if position not in arg.variables):
+            is_loaded = any(read not in body.fetched for read in reads_in((x,)))
+            if not x.dtype.is_float or not (is_loaded or results_in((x,))):
+                continue
+            name = body.writer.fresh("of_row")
+            body.line(f"{cpp.value_type(x.dtype)} {name}[{self.lanes.count}];")
+            with self.lanes.loop(body, [x]) as lane:
+                lane.line(f"{name}[lane] = {lane.value(x)};")
+            body.remember(x, f"{name}[{'lane' if self.lanes.vary(x) else 0}]")
 
     def _stays_cached(self, read: Expr) -> bool:
         """Returns whether a read is of a few weights, which are not worth the registers to load them ahead."""
