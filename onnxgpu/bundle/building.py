@@ -42,13 +42,16 @@ def build_for(
     """
     engine, own = context.engine, context.planner
     if target == engine.device.target:
-        planner, runner, compiler = own, own, engine.device.compiler
+        planner, runner = own, own
         own.plan_deferred()
     elif own.options.tune:
         raise UsageError(f"tuning times the kernels, so it needs a GPU of the architecture {target.arch}")
     else:
         planner = Planner(own.graph, own.outputs, dataclasses.replace(own.options, target=target))
         runner = Planner(own.graph, own.outputs, own.options)
+    if target.arch == engine.device.target.arch:  # with any number of multiprocessors, the device must load the kernels
+        compiler = engine.device.compiler
+    else:
         compiler = HostCompiler() if target.arch == HOST.arch else Nvrtc(target.arch)
 
     spaces = [Space(own.graph, example.feeds, bounds) for example in examples]

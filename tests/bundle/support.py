@@ -7,7 +7,7 @@ import pytest
 
 import onnxgpu
 from onnxgpu.bundle import archive
-from onnxgpu.devices.toolchain.compilers import HostCompiler, Nvrtc
+from onnxgpu.devices.toolchain.compilers import HostCompiler, Nvrtc, NvrtcForDriver
 from onnxgpu.validation.reference import evaluate
 from tests.support.graphs import model_of, node, random
 from tests.support.subgraphs import assert_same_value
@@ -36,7 +36,8 @@ def no_compiler():
         raise onnxgpu.CompilerError("NVRTC cannot be loaded")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Nvrtc, "_api", property(missing))
+        for kind in Nvrtc, NvrtcForDriver:
+            patch.setattr(kind, "_api", property(missing))
         patch.setattr(HostCompiler, "command", property(missing))
         yield
 
