@@ -10,14 +10,19 @@ from onnxgpu.codegen import backends
 from onnxgpu.devices.toolchain.compilers import HostCompiler
 from onnxgpu.support import system
 from tests.memory import checked
-from tests.support.tiles import with_tile
+from tests.support.architecture import description_of_the_gpu, require, skipping_what_only_hopper_has_room_for
+from tests.support.tiles import is_for_wgmma, with_tile
 
 pytest.register_assert_rewrite("tests.validation.reference.support")
+
+# These have tests of half a minute, which must neither start last nor wait for each other.
+LONG_ON_A_GPU = ("test_interrupts.py", "test_planning_ahead.py", "test_installation.py", "test_self_test.py")
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="host", choices=("host", "cuda"), help="where models run")
     parser.addoption("--slow", action="store_true", help="on the host device, run the slow tests instead of the others")
+    parser.addoption("--device-only", action="store_true", help="only tests that take the device or need a GPU")
     parser.addoption("--poison", action="store_true", help="fill memory that holds no value with NaN")
     parser.addoption("--asan", action="store_true", help="build host kernels with AddressSanitizer")
 
@@ -44,13 +49,32 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_selected(item):
-        is_slow = item.get_closest_marker("slow") is not None
-        return not item.get_closest_marker("gpu") and is_slow == config.getoption("--slow")
+    is_on_host = config.getoption("--device") == "host"
 
-    if config.getoption("--device") == "host":
-        config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
-        items[:] = filter(is_selected, items)
+    def is_selected(item):
+        needs_gpu, is_slow = (item.get_closest_marker(name) is not None for name in ("gpu", "slow"))
+        if config.getoption("--device-only") and not needs_gpu and "device" not in item.fixturenames:
+            return False
+        return not is_on_host or (not needs_gpu and is_slow == config.getoption("--slow"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
+    items[:] = filter(is_selected, items)
+    if not is_on_host and hasattr(config, "workerinput"):
+        items[:] = _with_long_tests_spread(items)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--device") == "cuda":
+        terminalreporter.write_line(description_of_the_gpu())
+
+
+def _with_long_tests_spread(items):
+    """pytest-xdist begins by giving each worker a run of neighbours from the first quarter."""
+    long = [item for item in items if item.path.name in LONG_ON_A_GPU]
+    ordered = [item for item in items if item.path.name not in LONG_ON_A_GPU]
+    for number, item in enumerate(long):
+        ordered.insert(number * max(len(long), len(items) // 4) // len(long), item)
+    return ordered
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -88,7 +112,16 @@ def hopper(tensor_cores):
 
 
 @pytest.fixture
-def use_tile():
-    """A function that makes every kernel of a tile's kind take that tile, until the test ends."""
-    with contextlib.ExitStack() as stack:
-        yield lambda tile: stack.enter_context(with_tile(tile))
+def use_tile(request):
+    """A function that makes every kernel of a tile's kind take that tile, until the test ends.
+
+    A test that has a device is skipped on a GPU that cannot run the tile.
+    """
+
+    def use(tile):
+        if is_for_wgmma(tile) and "device" in request.fixturenames:
+            require(request.getfixturevalue("device"), "wgmma")
+        stack.enter_context(with_tile(tile))
+
+    with skipping_what_only_hopper_has_room_for(), contextlib.ExitStack() as stack:
+        yield use

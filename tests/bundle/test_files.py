@@ -136,12 +136,13 @@ def test_bad_requests(arguments, message, path, device):
 
 
 def test_what_another_target_cannot_have(path, device):
-    with pytest.raises(onnxgpu.UsageError, match="needs a GPU of the architecture sm_75"):
-        saved(path, SCALING, device, X, arch="sm_75", tune=True)
     session = onnxgpu.Session(SELECTING, device=device)
+    other = "sm_86" if session.device.target.arch == "sm_75" else "sm_75"
+    with pytest.raises(onnxgpu.UsageError, match=f"needs a GPU of the architecture {other}"):
+        saved(path, SCALING, device, X, arch=other, tune=True)
     session.run(None, {"x": with_positives(7)})
     with pytest.raises(onnxgpu.UsageError, match="needs samples"):
-        session.save(path, arch="sm_75")
+        session.save(path, arch=other)
 
 
 def damaged(data, draw):

@@ -14,6 +14,7 @@ from onnxgpu.planner.planner import size_name
 from onnxgpu.validation.reference import evaluate
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly
 from tests.planner.test_quantized_products import codes
+from tests.support.architecture import require
 from tests.support.graphs import check_session, model_of, node, random
 from tests.support.launched import launched
 from tests.support.plans import plan_for
@@ -165,6 +166,7 @@ QUICK = ("uneven", "stem_and_pool", "squeeze")
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in CHAINS])
 def test_a_chain_is_right(device, tensor_cores, name):
+    require(device, CHAINS[name][0]().dtype)
     check_direct(*CHAINS[name][0]().model(), device)
 
 
@@ -178,6 +180,7 @@ def test_a_chain_is_one_kernel(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_is_right_with_any_tile(device, name):
+    require(device, CHAINS[name][0]().dtype)
     tile = DirectTile(lambda tiles: choices.Random(name).choice(tiles))
     check_direct(*CHAINS[name][0]().model(), device, tile, tier=None)
 
@@ -188,6 +191,7 @@ def such_that(condition):
 
 @pytest.mark.parametrize("name", ["residual", pytest.param("stem_and_pool", marks=pytest.mark.slow)])
 def test_on_warpgroups(device, hopper, name):
+    require(device, "wgmma")
     tile = such_that(lambda x: x.warps.are_grouped and x.width == 16 and x.warps.slabs > 1)
     check_direct(*CHAINS[name][0]().model(), device, tile, tier=None)
 
@@ -199,6 +203,7 @@ def in_teams(teams, stages):
 @pytest.mark.slow
 @pytest.mark.parametrize(("teams", "stages"), [(2, 3), (3, 2)])
 def test_persistent_teams_take_several_tiles_each(device, hopper, teams, stages):
+    require(device, "wgmma")
     layers = features(3 if device == "host" else 40, 48, 47, 33).conv(80, (3, 2), group=2)
     check_direct(*layers.model(), device, in_teams(teams, stages), tier=None)
 
@@ -248,6 +253,7 @@ def quantised_stem(kind=np.int8):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "tier"), [(np.int8, "mma"), (np.uint8, "wgmma"), (np.int8, "turing")])
 def test_bytes_are_multiplied_exactly(device, hopper, kind, tier):
+    require(device, tier)
     model, feeds = quantised_stem(kind)
     tile = such_that(lambda x: x.warps.are_grouped == (tier == "wgmma"))
     with with_tile(tile):

@@ -6,6 +6,7 @@ import pytest
 
 import onnxgpu
 from onnxgpu.planner.planner import size_name
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check, check_session, model_of, node, random
 from tests.support.plans import plan_for
 from tests.support.tiles import ENCODED_TILES, MMA_TILES, FewRowsTile
@@ -290,6 +291,7 @@ def test_a_gated_mlp_with_its_norm_is_two_launches(device, tensor_cores, rows, n
 
 
 def test_a_prologue_with_a_free_number_of_rows(device, tensor_cores):
+    require(device, np.float32)
     model = gated_mlp(1, dtype=np.float32)[0]
     with onnxgpu.Session(model, device=device, dynamic=["rows"]) as session:
         for rows in 4, 2:

@@ -10,6 +10,7 @@ from onnxgpu.executor.capacity import capacity_for
 from onnxgpu.plan.options import target_named
 from onnxgpu.planner.planner import size_name
 from onnxgpu.validation.reference import evaluate
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check, check_session, model_of, node, random, relative_error
 from tests.support.launched import launched
 from tests.support.plans import plan_for
@@ -258,6 +259,7 @@ def test_each_gpu_gets_tiles_for_its_own_shared_memory():
 @pytest.mark.parametrize("tier", ["wgmma", "mma"], indirect=True)
 def test_tf32_operands_are_rounded_to_nearest(device, tier):
     """Truncation would make every positive product too small, by about 7e-4 on average."""
+    require(device, np.float32)
     feeds = {"a": np.abs(random(128, 512)), "b": np.abs(random(512, 128))}
     model = model_of([node("MatMul", "a b", "y")], feeds)
     with onnxgpu.Session(model, device=device, tier=tier) as session:

@@ -10,6 +10,7 @@ from onnxgpu.codegen import backends
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly, kernels_of
 from tests.planner.test_attention import heads, masked_attention
 from tests.planner.test_masked_keys import with_numpy
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check, model_of, node, random
 from tests.support.plans import plan_for
 from tests.support.tiles import TMA_ATTENTION_TILES, TmaAttentionTile
@@ -170,6 +171,7 @@ def test_short_heads_that_are_aligned_only_to_words_are_read_in_place(device, ti
     ],
 )
 def test_wide_heads(device, monkeypatch, tier, size, value_size):
+    require(device, tier)
     monkeypatch.setattr(backends.named(tier), "fewest_wide_scores", 0)
     feeds = heads(1, 1, 40, 70, size, HALF, value_size) | {"mask": random(70, dtype=HALF)}
     assert check(masked_attention(feeds), feeds, device, 6e-3, tier=tier).launches == 1

@@ -4,6 +4,7 @@ import ctypes
 import gc
 from types import SimpleNamespace
 
+import cuda.bindings
 import numpy as np
 import pytest
 from cuda.bindings import driver as bindings
@@ -85,7 +86,8 @@ def test_a_session_on_a_callers_stream_never_falls_back_on_the_host(monkeypatch)
 def test_a_context_made_by_the_caller_stays_usable(given):
     cu = driver.api()
     before = int(check(cu.cuCtxGetCurrent()))
-    context = check(cu.cuCtxCreate(None, 0, check(cu.cuDeviceGet(0))))
+    parameters = [] if cuda.bindings.__version__.startswith("12.") else [None]
+    context = check(cu.cuCtxCreate(*parameters, 0, check(cu.cuDeviceGet(0))))
     stream = check(cu.cuStreamCreate(0))
     check(cu.cuCtxPopCurrent())
     options = {

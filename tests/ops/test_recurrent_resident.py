@@ -13,6 +13,7 @@ from onnxgpu.validation.reference import evaluate, evaluate_with_onnxruntime
 from tests.ops.lone_node import Fixed
 from tests.ops.single_node import Single, either, seeds
 from tests.ops.test_recurrent_layers import GATES, layer
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check_session, random, relative_error
 from tests.support.launched import kinds_of, launched
 from tests.support.plans import plan_for
@@ -53,6 +54,7 @@ def check(case, device, variant, roundings=3, oracle=evaluate, **options):
 @seeds(1)
 @every_cell
 def test_options_across_a_cluster(device, hopper, cell, seed):
+    require(device, "clusters")
     draw = Draw(seed + len(cell))
     case = drawn(
         draw, cell, draw.pick(np.float16, np.float32), steps=5, batch=draw.pick(2, 11), width=draw.pick(41, 90)
@@ -78,6 +80,7 @@ def test_options_in_one_block(device, tensor_cores, cell, tier):
     ],
 )
 def test_against_onnxruntime(device, hopper, op_type, attributes):
+    require(device, "clusters")
     case = plain(op_type, 12, 5, 72, np.float32, lengths=i32([12, 3, 0, 7, 1]), **attributes)
     with recurrent_tile(units=32):
         check(case, device, "cluster", oracle=evaluate_with_onnxruntime)
@@ -87,11 +90,13 @@ def test_against_onnxruntime(device, hopper, op_type, attributes):
     ("op_type", "dtype"), [("LSTM", np.float32), pytest.param("GRU", ml_dtypes.bfloat16, marks=pytest.mark.slow)]
 )
 def test_weights_in_registers_in_shared_memory_and_in_l2(device, hopper, op_type, dtype):
+    require(device, "clusters")
     with recurrent_tile(units=128, parts=1):
         check(plain(op_type, 3, 1, 380 * 4 // np.dtype(dtype).itemsize, dtype, 1), device, "streamed")
 
 
 def test_one_plan_serves_batches_beyond_what_its_clusters_hold(device, hopper):
+    require(device, "clusters")
     case = plain("LSTM", 3, 3, 40)
     with recurrent_tile(units=16), case.session(device) as session:
         counts = []
@@ -103,6 +108,7 @@ def test_one_plan_serves_batches_beyond_what_its_clusters_hold(device, hopper):
 
 @pytest.mark.parametrize("cell", ["GRU", pytest.param("LSTM", marks=pytest.mark.slow)])
 def test_exact_float32_stays_exact(device, hopper, cell):
+    require(device, "clusters")
     with recurrent_tile(units=32, parts=2, rows=3), launched() as kernels:
         drawn(Draw(7), cell, np.float32, steps=6, batch=8, width=75).check(device, 2e-5)
     assert {"recurrent (exact)", "recurrent (cluster)"} <= set().union(*map(kinds_of, kernels))
@@ -145,12 +151,14 @@ def test_only_wide_layers_take_a_launch_for_each_step(arch, width, launches):
 
 @pytest.mark.slow
 def test_a_cluster_of_16_blocks(device, hopper):
+    require(device, "clusters")
     with recurrent_tile(units=16):
         check(plain("GRU", 3, 2, 250, directions=1), device, "cluster")
 
 
 @pytest.mark.slow
 def test_nan_stays_in_its_own_sequence(device, hopper):
+    require(device, "clusters")
     case = plain("GRU", 4, 3, 20, directions=1)
     case.feeds["x0"][2, 1, 0] = np.nan
     with recurrent_tile(units=16, rows=8, resident_clusters=1):
@@ -226,6 +234,8 @@ def test_every_tile_places_each_slice_once_and_within_its_memory():
     ],
 )
 def test_many_clusters_and_steps(device, cell, batch, width, dtype):
+    if width > 64:
+        require(device, "clusters")
     check(
         drawn(Draw(width), cell, dtype, steps=40, batch=batch, width=width, direction="bidirectional"),
         device,

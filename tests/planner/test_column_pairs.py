@@ -6,6 +6,7 @@ import pytest
 
 import onnxgpu
 from onnxgpu.planner.planner import size_name
+from tests.support.architecture import require
 from tests.support.graphs import check, check_session
 from tests.support.plans import plan_for
 from tests.support.tiles import MMA_TILES, WGMMA_TILES, WgmmaTile, eager_splits
@@ -53,6 +54,7 @@ def test_a_gate_is_one_launch(device, tensor_cores, spelling):
     ids=str,
 )
 def test_gates_of_each_type_on_each_tier(device, hopper, tensor_cores, tier, form):
+    require(device, form.get("dtype", np.float16))
     tolerance = 6e-2 if "hidden" in form else TOLERANCE
     assert check(*gated(**{"tokens": 70} | form), device, tolerance, precision="tf32", tier=tier).launches == 1
 
@@ -124,6 +126,7 @@ def test_a_rotary_embedding_gives_the_right_values(device, tensor_cores, spellin
     ids=str,
 )
 def test_other_heads_and_types(device, hopper, form):
+    require(device, form.get("dtype", np.float16))
     assert check(*turned(33, **form), device, TOLERANCE, precision="tf32").launches == 3
 
 

@@ -12,6 +12,7 @@ from onnxgpu.validation.reference import evaluate
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly, kernels_of
 from tests.planner.test_attention import heads, masked_attention
 from tests.support import decoders
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check, check_session, model_of, node, random
 from tests.support.plans import plan_for
 
@@ -45,7 +46,9 @@ def standard(batch, query_heads, kv_heads, queries, keys, size, dtype=np.float16
 def test_split_keys_are_merged(device, always_split, sizes):
     tolerance = 4e-2 if ml_dtypes.bfloat16 in sizes else 6e-3
     is_copied = sizes[5] % 8 != 0
-    assert check(*standard(*sizes), device, tolerance, precision="tf32").launches == 2 or is_copied
+    model, feeds = standard(*sizes)
+    require(device, feeds["q"].dtype)
+    assert check(model, feeds, device, tolerance, precision="tf32").launches == 2 or is_copied
 
 
 def test_any_score_and_any_number_of_keys(device, always_split):

@@ -10,6 +10,7 @@ from onnx import numpy_helper
 import onnxgpu
 from onnxgpu.planner.planner import size_name
 from onnxgpu.planner.schedule import quad_sums
+from tests.support.architecture import require
 from tests.support.graphs import check, check_session, random, relative_error
 from tests.support.plans import plan_for
 from tests.support.tiles import MMA_TILES, WGMMA_TILES, MmaTile, WgmmaTile, eager_folds
@@ -127,6 +128,7 @@ def test_other_tiles(device, use_tile, tile):
     ids=str,
 )
 def test_other_types(device, tensor_cores, form, precision):
+    require(device, HALF if precision == "fp16" else form.get("dtype", HALF))
     tolerance = 0.1 if form.get("dtype") is BRAIN else TOLERANCE
     launches = check(*perceptrons(21, count=1, **form), device, tolerance, precision=precision).launches
     assert launches == 3 + (precision == "fp16")  # which first rounds its input
@@ -219,6 +221,7 @@ HARD_ROWS = {
     [("layer", HALF), *(pytest.param(*x, marks=pytest.mark.slow) for x in (("rms", HALF), ("layer", BRAIN)))],
 )
 def test_hard_rows_are_as_accurate_as_with_a_launch(device, tensor_cores, spelling, dtype, rows):
+    require(device, dtype)
     model, feeds = after_a_residual(spelling, dtype, *HARD_ROWS[rows])
     errors, launches = [], []
     for outputs in ([], [model.graph.node[-2].output[0]]):  # a norm that is an output keeps its launch
@@ -264,6 +267,7 @@ def test_tf32_folds_only_rows_whose_means_are_roughly_known(form, norms):
     ids=str,
 )
 def test_tf32_does_not_round_a_large_mean(device, tensor_cores, form):
+    require(device, np.float32)
     assert check(*residual_stream(**form), device, 3e-3, precision="tf32").launches == 4
 
 

@@ -10,6 +10,7 @@ import onnxgpu
 from onnxgpu.codegen import backends
 from onnxgpu.devices.toolchain.compilers import Nvrtc
 from onnxgpu.inspection import inspect
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check, model_of, node, random
 from tests.support.plans import plan_for
 
@@ -135,6 +136,7 @@ FLOAT8_LAYERS = {
 @pytest.mark.parametrize("name", FLOAT8_LAYERS)
 @pytest.mark.parametrize("tier", ["mma", "wgmma"])
 def test_float8_products_agree_with_numpy(device, hopper, monkeypatch, name, tier):
+    require(device, E4M3)
     model, feeds = FLOAT8_LAYERS[name]()
     if device == "cuda" and tier == "mma":
         with onnxgpu.Session(model, device=device) as session:

@@ -17,6 +17,7 @@ from tests.sanitize.__main__ import is_as_expected
 from tests.sanitize.cases import GROUPS
 from tests.sanitize.group import FAULTY, run_case
 from tests.sanitize.sampling import run_sampling
+from tests.support.architecture import has, require
 from tests.support.launched import VARIANTS, kinds_of
 
 PLANNED = [group for group in GROUPS if group != "copies"]  # the runtime launches those, and never early
@@ -73,12 +74,14 @@ def test_every_template_and_variant_has_a_case():
 
 
 def test_the_padding_after_a_partial_chunk_reaches_no_answer(device, tensor_cores):
+    require(device, "mma")
     with poisoned():
         for case in GROUPS["partial-chunks"]():
             run_case(case, device)
 
 
 def test_the_kernel_for_few_rows_reads_only_what_is_written(device, tensor_cores):
+    require(device, "mma")
     with poisoned():
         for case in GROUPS["few-rows"]():
             run_case(case, device)
@@ -95,11 +98,13 @@ def test_portable_attention_reads_only_what_is_written(device):
 def test_these_kernels_read_only_what_is_written(device, tensor_cores, group):
     with poisoned():
         for case in GROUPS[group]():
-            run_case(case, device)
+            if has(device, case.options.get("tier", "portable")):
+                run_case(case, device)
 
 
 @pytest.mark.parametrize("group", [x for x in GROUPS if "wgmma" in x])
 def test_the_wgmma_kernels_read_only_what_is_written(device, hopper, group):
+    require(device, "wgmma")
     with poisoned():
         for case in GROUPS[group]():
             run_case(case, device)

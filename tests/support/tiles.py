@@ -39,6 +39,10 @@ _GENERATORS = {
 }
 
 
+def is_for_wgmma(tile):
+    return isinstance(tile, WgmmaTile | EncodedTile | WgmmaAttentionTile | TmaAttentionTile)
+
+
 @dataclasses.dataclass(frozen=True)
 class DirectTile:
     """Stands for the tile that `choose` picks of a direct convolution's own, since those depend on its sizes."""

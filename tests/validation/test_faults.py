@@ -9,6 +9,7 @@ from onnxgpu.executor.operands import Operands
 from onnxgpu.session import Session
 from onnxgpu.validation import find_cases, harness, read_case, validate
 from onnxgpu.validation.reference import evaluate
+from tests.support.architecture import has
 from tests.support.graphs import model_of, node, random
 from tests.validation.planting import (
     layers,
@@ -75,7 +76,7 @@ def test_a_dropped_bias_or_swapped_axis_fails_the_defaults(monkeypatch, device, 
 
 @pytest.mark.parametrize(("dtype", "precision"), MODES[1:])
 def test_the_tolerance_grows_with_what_a_deep_model_makes_of_rounding(monkeypatch, device, dtype, precision):
-    if (dtype, precision, device) == (np.float32, "tf32", "host"):
+    if (dtype, precision) == (np.float32, "tf32") and (device == "host" or not has(device, np.float32)):
         plant_in_operator(monkeypatch, "Gemm", with_tf32_operands)
     report = validate(*layers(24, dtype, gain=2), device=device, precision=precision)
     (output,) = report.outputs

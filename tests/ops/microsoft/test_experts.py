@@ -18,6 +18,7 @@ from tests.ops.microsoft.cases import Case, CaseDraw, array_of, model_for
 from tests.ops.microsoft.compare import assert_matches, disagreements, through_lowering, through_reference
 from tests.ops.microsoft.generators import experts
 from tests.ops.microsoft.oracle import Oracle
+from tests.support.architecture import require
 from tests.support.graphs import assert_same, check_session, node, random, relative_error
 from tests.support.launched import launched
 from tests.support.plans import plan_for
@@ -89,6 +90,7 @@ def families_run(device, oracle, case, precision="fp32"):
     ],
 )
 def test_the_tensor_cores_agree(device, oracle, tensor_cores, form, dtype, tokens, family):
+    require(device, dtype)
     case = layer_of_experts(form, dtype, tokens)
     case.tolerance = 6e-3  # TF32 has the digits of float16
     assert family in families_run(device, oracle, case, "tf32")
