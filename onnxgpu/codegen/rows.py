@@ -23,6 +23,8 @@ from onnxgpu.plan.data import Launch
 
 SHORT_ROW = 16  # one thread takes a row this short, whatever its stride
 CACHE_BYTES = 320  # of registers a thread, to read a row once for all passes
+LIGHT_CACHE_BYTES = 144  # up to which 64 registers suffice
+_LIGHT_THREADS = 1024  # that then fit a multiprocessor
 UNROLLED_STEPS = 32
 LINE_BYTES = 128
 THREADS_TO_FILL_A_MULTIPROCESSOR = 512
@@ -193,6 +195,18 @@ class _RowKernel:
         if steps * nbytes <= CACHE_BYTES < self.steps * nbytes and rows * parts <= wanted:
             self.split, self.steps = RowSplit(max(parts, 64), parts, True), steps
 
+    def least_blocks(self, passes: Sequence[Sequence[Expr]]) -> int:
+        """Returns the blocks that must fit a multiprocessor. Unasked, the compiler keeps whole rows converted."""
+        values, target = [value for values in passes for value in values], self.context.options.target
+        if self.steps is None or not self.along_columns or not 1 < len(passes) <= 3:
+            return 1
+        reads = [x for x in reads_in(values) if self.column in x.variables]
+        is_light = self.steps * sum(map(self.lanes.packed_bytes, reads)) <= LIGHT_CACHE_BYTES
+        is_light &= not any(x.dtype.is_float and (x.dtype.itemsize > 4 or cpp.is_bulky(x)) for x in walk(values))
+        threads = self.context.guess(self.row.extent) * self.split.parts
+        is_crowded = threads > THREADS_TO_FILL_A_MULTIPROCESSOR * target.multiprocessors
+        return _LIGHT_THREADS // self.split.threads if is_light and is_crowded else 1
+
     def begin(self, body: Block, passes: Sequence[Sequence[Expr]], row_values: Sequence[Expr]) -> None:
         """Writes the kernel's start: the thread's row, the early loads of weights, the wait, and the other loads."""
         split, rows = self.split, body.value(self.row.extent)
@@ -261,7 +275,7 @@ def emit(
         writer.text.line('#include "collective.cuh"')
     for number, reduction in enumerate(reductions):
         define_total(writer.text, f"Total{number}", reduction.combiner, kernel.width)
-    with writer.text.nested(f"KERNEL({split.threads}, 1)") as body:
+    with writer.text.nested(f"KERNEL({split.threads}, {kernel.least_blocks(passes + last_pass)})") as body:
         kernel.begin(body, passes + last_pass, [store.value for store in row_stores])
         for number, reduction in enumerate(reductions):
             kernel.reduce(body, number, passes[number], reduction.results)

@@ -149,3 +149,13 @@ def test_evenly_spaced_indices_are_checked_for_each_size(device):
         np.testing.assert_array_equal(session.run(None, feeds)[0], feeds["x"][:12:2])
         with pytest.raises(IndexOutOfRangeError, match="index 10"):
             session.run(None, {"x": random(10)})
+
+
+@pytest.mark.parametrize(("count", "blocks"), [(4096, 8), (128, 1)])
+def test_many_light_rows_ask_for_a_full_multiprocessor(count, blocks):
+    feeds = {"x": np.zeros((count, 768), HALF)}
+    constants = {"gain": random(768, dtype=HALF), "bias": random(768, dtype=HALF, seed=1)}
+    (launch,) = plan_for(
+        model_of([node("LayerNormalization", "x gain bias", "y")], feeds, constants), feeds, "sm_90a"
+    ).launches
+    assert re.search(rf"KERNEL\(\d+, {blocks}\)", launch.kernel.source)
