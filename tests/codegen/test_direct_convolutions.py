@@ -222,6 +222,7 @@ def test_what_the_pool_reads_is_stored_too_if_others_need_it(device, tensor_core
 
 @pytest.mark.parametrize("dtype", [HALF, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.slow)])
 def test_a_max_pool_compares_pairs_and_keeps_nan(device, tensor_cores, dtype):
+    require(device, dtype)
     layers = Layers(1, 16, 11, 13, dtype=dtype).conv(16, 3, activation=None)
     model, feeds = layers.pool("MaxPool", 3, 2, 1, dilations=[1, 2]).model()
     feeds["x"][0, 3, 4, 5] = np.nan
