@@ -59,6 +59,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for name, path in find_models(arguments.names or list(WORKLOADS), arguments.folder, Path(scratch)).items():
             os.environ["ONNXGPU_CACHE_DIR"] = os.path.join(scratch, f"cache of {name}")
+            os.environ["CUDA_CACHE_DISABLE"] = "1"  # where NVRTC keeps kernels too
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 rows.append(process.submit(waits, name, path, arguments.device, arguments.seconds).result())
             print(*rows[-1], flush=True)
