@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU are right however streams interleave, and large ones overlap others' kernels."""
+"""Copies between the host and a GPU are right however streams interleave, and overlap others' kernels."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,15 +88,30 @@ def test_a_growing_cache_waits_for_nothing_that_it_needs(streams, monkeypatch):
             np.testing.assert_allclose(y, sum(news[:count]), atol=1e-5)
 
 
-def test_a_large_upload_does_not_wait_for_other_callers_kernels(monkeypatch):
+@pytest.mark.parametrize("count", [7, 300_000, LARGE])
+def test_an_upload_does_not_wait_for_other_callers_kernels(monkeypatch, count):
     streams = SimulatedStreams(monkeypatch, are_copies_early=False)
     with onnxgpu.Session(MODEL, device="cuda", dynamic="n") as session:
         other = session.bind(feeds_of(0, 5))
-        session.run(None, feeds_of(1))
+        session.run(None, feeds_of(1, count))
         streams.log.clear()
         other.run()
-        check(session.run(None, feeds_of(2)), feeds_of(2))
+        check(session.run(None, feeds_of(2, count)), feeds_of(2, count))
         assert streams.log[0] == "upload"
+
+
+@pytest.mark.parametrize(("has_company", "on_the_kernels_stream"), [(False, True), (True, False)])
+def test_small_copies_leave_the_kernels_stream_to_other_callers(monkeypatch, has_company, on_the_kernels_stream):
+    SimulatedStreams(monkeypatch, are_copies_early=False)
+    with onnxgpu.Session(MODEL, device="cuda", dynamic="n") as session:
+        other, cu, used = session.bind(feeds_of(0, 5)), session.device._api, []
+        session.run(None, feeds_of(1, 300_000))
+        for name in "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync":
+            monkeypatch.setattr(cu, name, lambda *x, copy=getattr(cu, name): used.append(x[-1]) or copy(*x))
+        if has_company:
+            other.run()
+        check(session.run(None, feeds_of(2, 300_000)), feeds_of(2, 300_000))
+        assert [stream == session.device.stream for stream in used] == 4 * [on_the_kernels_stream]
 
 
 def test_a_call_does_not_wait_for_kernels_that_came_after_its_own(monkeypatch):

@@ -18,7 +18,7 @@ from onnxgpu.devices.cuda.queue import CudaQueue
 from onnxgpu.devices.host.device import HostDevice
 from tests.support import mock_driver
 
-OK = bindings.CUresult.CUDA_SUCCESS
+OK, NOT_READY = bindings.CUresult.CUDA_SUCCESS, bindings.CUresult.CUDA_ERROR_NOT_READY
 
 
 class SimulatedStreams:
@@ -49,6 +49,7 @@ class SimulatedStreams:
             cuEventSynchronize=lambda event: self._reach(self._events.get(event)),
             cuStreamWaitEvent=lambda stream, event, flags: self._enqueue(stream, "wait", self._events.get(event)),
             cuStreamSynchronize=lambda stream: self._reach(self._marker(stream)),
+            cuStreamQuery=lambda stream: (NOT_READY if self._queues[stream] else OK,),
             cuCtxSynchronize=lambda: [(OK,), *(self._reach(self._marker(x)) for x in list(self._queues))][0],
             cuStreamIsCapturing=lambda stream: (OK, stream in self._captures),
             cuStreamBeginCapture=lambda stream, mode: (OK, self._captures.setdefault(stream, [])),

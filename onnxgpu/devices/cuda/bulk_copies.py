@@ -49,7 +49,7 @@ class BulkCopier:
 
     def __init__(self, device: CudaDevice) -> None:
         self._device, self._own_stream, self._workers = device, device.new_stream(), Workers()
-        self._stream = int(self._own_stream.handle)
+        self.stream = int(self._own_stream.handle)
         self._lanes: list[_Lane] = []
         self._buffer_bytes = 0
 
@@ -62,26 +62,26 @@ class BulkCopier:
         self.synchronize()
         lanes = self._lanes_for(min(most_lanes, -(-total // (2 * size))), size)
         if not are_unused:
-            device.order_streams(device.stream, self._stream)
+            device.order_streams(device.stream, self.stream)
         shares = [functools.partial(lane.upload, pieces[number :: len(lanes)]) for number, lane in enumerate(lanes)]
         try:
             self._workers.run([functools.partial(device.context.while_current, share) for share in shares])
         finally:
-            device.order_streams(self._stream, device.stream)
+            device.order_streams(self.stream, device.stream)
 
     def _lanes_for(self, count: int, piece_bytes: int) -> list[_Lane]:
         if piece_bytes > self._buffer_bytes:
             self._lanes, self._buffer_bytes = [], 1 << (piece_bytes - 1).bit_length()
         while len(self._lanes) < count:
-            self._lanes.append(_Lane(self._device, self._stream, self._buffer_bytes))
+            self._lanes.append(_Lane(self._device, self.stream, self._buffer_bytes))
         return self._lanes[:count]
 
     def download(self, transfers: Sequence[Transfer]) -> None:
         """Fills the arrays from sources that are ready. The driver's own staging is as quick as several threads."""
         for address, array in transfers:
-            self._device.read(address, array, self._stream)
+            self._device.read(address, array, self.stream)
 
     def synchronize(self) -> None:
         """Waits for the last copy, and for what an interrupted one has left running."""
         self._workers.wait()
-        check(driver.api().cuStreamSynchronize(self._stream))
+        check(driver.api().cuStreamSynchronize(self.stream))

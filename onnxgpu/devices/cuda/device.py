@@ -190,6 +190,10 @@ class CudaDevice(Device):
     def encoder_for(self, recipe: TensorMap) -> Encoder:
         return Encoder(recipe, self.driver_version)
 
+    def is_busy(self) -> bool:
+        """Whether work on the stream has yet to end. A failure is left for the next wait to report."""
+        return bool(self._api.cuStreamQuery(self.stream)[0])
+
     def synchronize(self) -> None:
         check(self._api.cuStreamSynchronize(self.stream))
 

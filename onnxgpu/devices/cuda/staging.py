@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.devices.cuda.driver import CudaContext, api, check
-from onnxgpu.devices.device import bytes_at, bytes_of, touch_pages
+from onnxgpu.devices.device import bytes_at, bytes_of
 from onnxgpu.devices.queue import Transfer
 from onnxgpu.plan.arena import aligned
 
@@ -47,14 +47,15 @@ class Staging:
         start, self._used = self._used, self._used + aligned(nbytes)
         return self._pinned, start
 
-    def upload(self, transfers: Sequence[Transfer]) -> None:
+    def upload(self, transfers: Sequence[Transfer], stream: int) -> None:
+        """Enqueues copies to the device. The caller waits for them if `stream` is not that of the kernels."""
         for address, array in transfers:
             if (nbytes := array.nbytes) > _INLINE_BYTES:
                 pinned, offset = self._take(nbytes)
                 pinned.bytes[offset : offset + nbytes] = bytes_of(array)
-                check(self._api.cuMemcpyHtoDAsync(address, pinned.address + offset, nbytes, self._stream))
+                check(self._api.cuMemcpyHtoDAsync(address, pinned.address + offset, nbytes, stream))
             elif nbytes:  # from a copy, since an array in the caller's pinned memory would be read later
-                check(self._api.cuMemcpyHtoDAsync(address, array.tobytes(), nbytes, self._stream))
+                check(self._api.cuMemcpyHtoDAsync(address, array.tobytes(), nbytes, stream))
 
     def download(self, transfers: Sequence[Transfer]) -> None:
         """Enqueues copies from the device, which reach the arrays at `complete`."""
@@ -62,7 +63,6 @@ class Staging:
             if nbytes := array.nbytes:
                 pinned, offset = self._take(nbytes)
                 check(self._api.cuMemcpyDtoHAsync(pinned.address + offset, address, nbytes, self._stream))
-                touch_pages(array)
                 self._arriving.append((bytes_of(array), pinned.bytes[offset : offset + nbytes]))
 
     def wait(self) -> None:
