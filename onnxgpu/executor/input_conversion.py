@@ -56,7 +56,10 @@ class InputConverter:
             is_own = type(value) is DeviceArray and value.device is self._device
             if not is_own and type(value) is not np.ndarray:
                 accepted[name] = self._value(info := self._inputs[name], value, info.type)
-            elif value.shape == passed[0] and value.dtype is passed[1]:
+            elif value.dtype is passed[1]:
+                if value.shape != passed[0]:
+                    check_shape(self._inputs[name], value.shape)
+                    passed[0] = value.shape
                 accepted[name] = self._view_of(value) if is_own else value
             else:
                 accepted[name] = self._value(info := self._inputs[name], value, info.type)
