@@ -19,8 +19,8 @@ def main() -> None:
     fitting.add_argument("--layers", action="store_true", help="also score each layer")
     arguments = parser.parse_args()
     if arguments.command == "fit":
-        layers = fit.layers_of(*data.read(arguments.file))
-        print(fit.report(layers, fit.fit(layers), arguments.layers))
+        for kind, layers in fit.by_kind(fit.layers_of(*data.read(arguments.file))).items():
+            print(f"{kind}\n{fit.report(layers, fit.fit(layers), arguments.layers)}\n")
     elif missing := measure.measure(arguments.file, arguments.networks, arguments.seconds):
         sys.exit(f"not measured: {' '.join(missing)}")
 

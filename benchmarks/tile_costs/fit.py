@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.tile_costs.data import Timing
-from onnxgpu.codegen.backends.wgmma.gemm_costs import COSTS, Costs, estimate
+from onnxgpu.codegen.backends.wgmma.gemm_costs import Costs, costs_for, estimate
 
 Vector = NDArray[np.float64]
 
@@ -30,6 +30,10 @@ class Layer:
         """What each tile adds to its network's time."""
         return np.array([x.microseconds + x.delay for x in self.timings])
 
+    @property
+    def shipped(self) -> Costs:
+        return costs_for(self.timings[0].workload)
+
     def estimated(self, costs: Costs) -> Vector:
         return np.array([estimate(x.tile, x.workload, self.multiprocessors, costs) for x in self.timings])
 
@@ -40,6 +44,14 @@ class Layer:
 def layers_of(timings: Sequence[Timing], multiprocessors: int) -> list[Layer]:
     groups = itertools.groupby(timings, lambda x: (x.network, x.layer))
     return [Layer(list(group), multiprocessors) for _, group in groups]
+
+
+def by_kind(layers: Sequence[Layer]) -> dict[str, list[Layer]]:
+    """Returns the short products and the others, which have a set of constants each."""
+    kinds: dict[str, list[Layer]] = {}
+    for layer in layers:
+        kinds.setdefault("Short products" if layer.timings[0].workload.is_short else "Other products", []).append(layer)
+    return kinds
 
 
 def regret(layers: Sequence[Layer], costs: Costs) -> float:
@@ -55,9 +67,9 @@ def _errors(layer: Layer, costs: Costs) -> Vector:
     return np.asarray((errors - FORGIVEN_SHARE * np.average(errors, weights=weights**2)) * weights)
 
 
-def fit(layers: Sequence[Layer], start: Costs = COSTS, iterations: int = 20) -> Costs:
-    """Returns the least-squares constants, by Levenberg-Marquardt on their logarithms, which keeps them positive."""
-    origin = np.log(dataclasses.astuple(start))
+def fit(layers: Sequence[Layer], iterations: int = 20) -> Costs:
+    """Returns the least-squares constants for layers of one kind, by Levenberg-Marquardt on their logarithms."""
+    origin = np.log(dataclasses.astuple(layers[0].shipped))
 
     def residuals(logs: Vector) -> Vector:
         costs = Costs(*np.exp(logs).tolist())
@@ -77,12 +89,13 @@ def fit(layers: Sequence[Layer], start: Costs = COSTS, iterations: int = 20) -> 
 
 def report(layers: Sequence[Layer], refitted: Costs, by_layer: bool) -> str:
     """Returns both sets of constants, and their regrets for each network and, if asked, each layer."""
+    shipped = layers[0].shipped
 
     def regrets(name: str, some: Sequence[Layer]) -> str:
-        return f"{name:<44}{regret(some, COSTS):>10.3f}{regret(some, refitted):>10.3f}"
+        return f"{name:<44}{regret(some, shipped):>10.3f}{regret(some, refitted):>10.3f}"
 
     lines = [f"{'Constant':<44}{'shipped':>10}{'refitted':>10}"]
-    lines += [f"{name:<44}{value:>10.3g}{getattr(refitted, name):>10.3g}" for name, value in vars(COSTS).items()]
+    lines += [f"{name:<44}{value:>10.3g}{getattr(refitted, name):>10.3g}" for name, value in vars(shipped).items()]
     lines += ["", "Time of the picked tiles over that of the best"]
     for network, group in itertools.groupby(layers, lambda x: x.timings[0].network):
         lines.append(regrets(network, own := list(group)))
@@ -90,6 +103,6 @@ def report(layers: Sequence[Layer], refitted: Costs, by_layer: bool) -> str:
             first, work = layer.timings[0], layer.timings[0].workload
             shape = f"{work.rows}x{work.columns}, {work.steps} steps"
             lines.append(regrets(f"  launch {first.layer}: {shape}", [layer]))
-    means = (np.mean([regret([layer], costs) for layer in layers]) for costs in (COSTS, refitted))
+    means = (np.mean([regret([layer], costs) for layer in layers]) for costs in (shipped, refitted))
     lines += [f"{'mean of the layers':<44}" + "".join(f"{x:>10.3f}" for x in means), regrets("all, by time", layers)]
     return "\n".join(lines)

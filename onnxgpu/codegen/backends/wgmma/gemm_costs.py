@@ -52,9 +52,13 @@ _UNALIGNED_ROWS = 5.5  # times as long, through shared memory and with one eleme
 _RESTART_CYCLES = 70  # from the end of one wgmma to the start of another that was issued only then
 
 
-def estimate(tile: Tile, work: Workload, multiprocessors: int, costs: Costs = COSTS) -> float:
+def costs_for(work: Workload) -> Costs:
+    return SHORT_COSTS if work.is_short else COSTS
+
+
+def estimate(tile: Tile, work: Workload, multiprocessors: int, costs: Costs | None = None) -> float:
     """Returns the microseconds that a GEMM takes with this tile, in a chain of dependent launches."""
-    costs = SHORT_COSTS if work.is_short else costs
+    costs = costs or costs_for(work)
     blocks, elements = tile.count(work), tile.rows * tile.columns
     usable = multiprocessors - (multiprocessors // 11 if tile.cluster > 2 else 0)  # large clusters leave some over
     waves, steps = math.ceil(blocks / usable), -(-work.steps // tile.split_k)
