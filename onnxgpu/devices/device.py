@@ -38,7 +38,10 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def touch_pages(array: NDArray[Any]) -> None:
-    """Has a new array's pages mapped now, while the device is still busy, and not by the copy that fills it."""
+    """Has a new array's pages mapped now, while the device is still busy, and not by the copy that fills it.
+
+    It overwrites the array.
+    """
     if array.nbytes > _LEAST_TOUCHED_BYTES:
         bytes_of(array)[::_PAGE_BYTES] = 0
 

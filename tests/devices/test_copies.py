@@ -75,6 +75,13 @@ def test_a_bindings_large_input_is_written_after_its_last_run(session):
         check(outputs, feeds_of(seed))
 
 
+def test_outputs_that_outgrow_the_pinned_memory_arrive_whole(streams):
+    feeds = {"x": random(100_000)}
+    model = model_of([node("Neg", "x", "a"), node("Abs", "x", "b"), node("Add", "x x", "c")], feeds, outputs="a b c")
+    with onnxgpu.Session(model, device="cuda") as session:
+        np.testing.assert_array_equal(session.run(None, feeds), [-feeds["x"], abs(feeds["x"]), 2 * feeds["x"]])
+
+
 def test_a_growing_cache_waits_for_nothing_that_it_needs(streams, monkeypatch):
     monkeypatch.setattr(test_feedback.growing, "_USUAL_ROOM", 4)
     with onnxgpu.Session(test_feedback.joining(), device="cuda", dynamic=["past", "new"]) as session:
@@ -107,7 +114,8 @@ def test_small_copies_leave_the_kernels_stream_to_other_callers(monkeypatch, has
         other, cu, used = session.bind(feeds_of(0, 5)), session.device._api, []
         session.run(None, feeds_of(1, 300_000))
         for name in "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync":
-            monkeypatch.setattr(cu, name, lambda *x, copy=getattr(cu, name): used.append(x[-1]) or copy(*x))
+            copy = getattr(cu, name)
+            monkeypatch.setattr(cu, name, lambda *x, copy=copy: used.append(x[-1]) or copy(*x))
         if has_company:
             other.run()
         check(session.run(None, feeds_of(2, 300_000)), feeds_of(2, 300_000))

@@ -73,7 +73,7 @@ class CudaQueue(CommandQueue):
         if not (is_aside := self._has_company or _is_large(transfers)):
             self._staging.download(transfers)
         self.set_mark()
-        for _, array in transfers:
+        for _, array in transfers if is_aside else ():
             touch_pages(array)
         self.wait_for_mark()  # and so not for the work that other threads have added since
         self._staging.complete()

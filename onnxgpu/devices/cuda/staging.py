@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxgpu.devices.cuda.driver import CudaContext, api, check
-from onnxgpu.devices.device import bytes_at, bytes_of
+from onnxgpu.devices.device import bytes_at, bytes_of, touch_pages
 from onnxgpu.devices.queue import Transfer
 from onnxgpu.plan.arena import aligned
 
@@ -63,6 +63,7 @@ class Staging:
             if nbytes := array.nbytes:
                 pinned, offset = self._take(nbytes)
                 check(self._api.cuMemcpyDtoHAsync(pinned.address + offset, address, nbytes, self._stream))
+                touch_pages(array)
                 self._arriving.append((bytes_of(array), pinned.bytes[offset : offset + nbytes]))
 
     def wait(self) -> None:
