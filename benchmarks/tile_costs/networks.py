@@ -186,7 +186,7 @@ _BUILDERS: dict[str, Callable[[Network], str]] = {
     "unet": _unet,
     "activation_products": _activation_products,
 }
-ZOO = tuple(map(str, STANDARD_CELLS))
+ZOO = tuple(str(cell) for cell in STANDARD_CELLS if cell.name in _BUILDERS)
 OTHERS = (
     *("minilm:1:float16", "minilm:16:float32", "bert_large:4:float16", "wide_encoder:1:float16"),
     *("long_encoder:4:float16", "unet:2:float16", "activation_products:8:float16"),

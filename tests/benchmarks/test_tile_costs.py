@@ -7,9 +7,11 @@ import pytest
 from cuda.bindings import driver as bindings
 
 from benchmarks.tile_costs import data, fit, measure, networks
-from onnxgpu.codegen.backends.wgmma.gemm_costs import COSTS, Costs, estimate
+from onnxgpu.codegen.backends.wgmma.gemm_costs import COSTS, SHORT_COSTS, Costs, estimate
 from onnxgpu.devices.cuda import driver
 from tests.custom.simulated_gpu import OK, SimulatedGpu
+
+KINDS = [("Short products", SHORT_COSTS), ("Other products", COSTS)]
 
 
 @pytest.fixture(scope="module")
@@ -17,12 +19,13 @@ def layers():
     return fit.layers_of(*data.read(data.COMMITTED))
 
 
-def test_the_fit_recovers_the_times_that_other_constants_give(layers):
+@pytest.mark.parametrize(("kind", "shipped"), KINDS)
+def test_the_fit_recovers_the_times_that_other_constants_give(layers, kind, shipped):
     factors = np.exp(np.random.default_rng(0).uniform(-0.7, 0.7, len(vars(COSTS))))
-    truth = Costs(*(factors * dataclasses.astuple(COSTS)))
+    truth = Costs(*(factors * dataclasses.astuple(shipped)))
     timings = [
         dataclasses.replace(x, microseconds=estimate(x.tile, x.workload, 132, truth), delay=0)
-        for layer in layers[::20]
+        for layer in fit.by_kind(layers)[kind][::12]
         for x in layer.timings
     ]
     synthetic = fit.layers_of(timings, 132)
@@ -31,15 +34,17 @@ def test_the_fit_recovers_the_times_that_other_constants_give(layers):
     def worst_error(costs):
         return max(abs(np.log(x.estimated(costs) / x.measured)).max() for x in synthetic)
 
-    assert worst_error(fitted) < 0.05 < 0.25 < worst_error(COSTS)
+    assert worst_error(fitted) < 0.05 < 0.25 < worst_error(shipped)
     assert fit.regret(synthetic, fitted) < 1.002
 
 
-def test_the_shipped_constants_pick_nearly_the_best_tiles(layers):
+@pytest.mark.parametrize(("kind", "shipped"), KINDS)
+def test_the_shipped_constants_pick_nearly_the_best_tiles(layers, kind, shipped):
     """A tile's time is one noisy sample, so the best of a layer's 30 looks a few percent better than it is."""
-    assert {*networks.OTHERS} < {x.timings[0].network for x in layers} <= {*networks.ZOO, *networks.OTHERS}
-    assert fit.regret(layers, COSTS) < 1.075
-    assert fit.regret(layers, dataclasses.replace(COSTS, multiply=1e-9, l2_byte=1e-9, copied_byte=1e-9)) > 1.1
+    assert {x.timings[0].network for x in layers} == {*networks.ZOO, *networks.OTHERS}
+    own = fit.by_kind(layers)[kind]
+    assert fit.regret(own, shipped) < 1.075
+    assert fit.regret(own, dataclasses.replace(shipped, multiply=1e-9, l2_byte=1e-9, copied_byte=1e-9)) > 1.1
 
 
 def test_measuring_reaches_the_tiles_that_the_committed_data_has(layers, monkeypatch, tmp_path):
