@@ -44,6 +44,13 @@ def test_max_pool_types(device, dtype):
     Single("MaxPool", x, kernel_shape=[2], pads=[1, 1], outputs="y where").check(device)
 
 
+@pytest.mark.parametrize("sides", [(4,), (2, 2), (2, 1, 2)])
+def test_a_global_max_pool_takes_every_spatial_axis(device, sides):
+    case = Single("GlobalMaxPool", f32([3, 1, 2, 0, -4, -1, -2, -3]).reshape(1, 2, *sides))
+    assert_same(case.run(device)[0], f32([3, -1]).reshape(1, 2, *[1] * len(sides)))
+    case.check(device)
+
+
 def test_half_sums_are_kept_in_float32(device):
     x = np.full((1, 1, 4096), 300, np.float16)
     assert Single("AveragePool", x, kernel_shape=[4096]).run(device)[0].item() == 300

@@ -176,6 +176,7 @@ def _attentions() -> Iterator[Case]:
 
     plain, causal = [_node("Attention", "q k v")], [_node("Attention", "q k v", is_causal=1)]
     yield _case("attention", causal, heads(333, 333, 4), None, _ELEVEN_BITS, is_for_each_tier=True)
+    yield _case("attention, short", plain, heads(100, 120, 6), None, _ELEVEN_BITS)
     yield _case("attention, float32", plain, heads(70, 150, dtype=SINGLE), precision="fp32")
     yield _case("attention, large", plain, heads(1100, 700, 24, 128), None, _ELEVEN_BITS, is_large=True)
     yield _case("attention, one query", plain, heads(1, 1100), None, _ELEVEN_BITS)

@@ -47,6 +47,11 @@ def global_average_pool(x: Array) -> Array:
     return np.full(x.shape[:2] + (1,) * (x.ndim - 2), np.nan, x.dtype)
 
 
+@override("GlobalMaxPool", "onnx.reference takes the wrong axes unless the rank is 4, in onnx 1.23")
+def global_max_pool(x: Array) -> Array:
+    return np.asarray(x.max(tuple(range(2, x.ndim)), keepdims=True))
+
+
 def _counted(axis: WindowAxis, include_padding: int) -> Array:
     """What ceil_mode adds beyond the declared padding never counts."""
     low, high = (-axis.before, axis.size + axis.after) if include_padding else (0, axis.size)
