@@ -20,6 +20,7 @@ _SPARE_REGISTERS = 8  # over the estimate, since the number of resident blocks b
 START, _MEMORY_LATENCY, _BARRIER, _COPY, _STORE = 900, 600, 50, 16, 12
 _LONE_LOAD_RATE, _LOAD_RATE = 64, 32  # bytes a cycle from the L2 cache: of one multiprocessor, and of each if all load
 _BYTES_WORTH_A_MULTIPROCESSOR = 90 << 10  # their load takes as long as a start that overlaps no earlier block
+_INTERLEAVED_SHARE = 0.89  # of their time, which two blocks of large warps take, as each fills the other's waits
 _MOST_MMA_RATE = 2560  # where other instructions are the quickest, mma.sync reaches about so many FLOPs a cycle
 
 
@@ -168,7 +169,9 @@ class Workload:
         waves = math.ceil(blocks / resident)
         if resident == 1:
             return blocks * (ends + stores + self.steps * _overlapped(throughput, latency))
-        return _overlapped(ends + blocks * (self.steps * throughput + stores), waves * (ends + self.steps * latency))
+        share = _INTERLEAVED_SHARE if tile.warp_rows * tile.warp_columns > 64 * 32 else 1
+        busy = ends + blocks * (self.steps * throughput + stores) * share
+        return _overlapped(busy, waves * (ends + self.steps * latency))
 
 
 def _overlapped(*times: float) -> float:
