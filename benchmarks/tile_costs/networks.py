@@ -181,14 +181,13 @@ _BUILDERS: dict[str, Callable[[Network], str]] = {
     "gpt2": _gpt2,
     "minilm": partial(_encoder, tokens=48, width=384),
     "bert_large": partial(_encoder, tokens=384, width=1024),
-    "wide_encoder": partial(_encoder, tokens=16, width=2048),
     "long_encoder": partial(_encoder, tokens=1370, width=768),
     "unet": _unet,
     "activation_products": _activation_products,
 }
 ZOO = tuple(str(cell) for cell in STANDARD_CELLS if cell.name in _BUILDERS)
 OTHERS = (
-    *("minilm:1:float16", "minilm:16:float32", "bert_large:4:float16", "wide_encoder:1:float16"),
+    *("minilm:1:float16", "minilm:16:float32", "bert_large:4:float16"),
     *("long_encoder:4:float16", "unet:2:float16", "activation_products:8:float16"),
 )
 

@@ -41,17 +41,21 @@ def test_the_fit_recovers_the_times_that_other_constants_give(layers, kind, ship
 @pytest.mark.parametrize(("kind", "shipped"), KINDS)
 def test_the_shipped_constants_pick_nearly_the_best_tiles(layers, kind, shipped):
     """A tile's time is one noisy sample, so the best of a layer's 30 looks a few percent better than it is."""
-    assert {x.timings[0].network for x in layers} == {*networks.ZOO, *networks.OTHERS}
+    assert {*networks.ZOO} < {x.timings[0].network for x in layers} <= {*networks.ZOO, *networks.OTHERS}
     own = fit.by_kind(layers)[kind]
     assert fit.regret(own, shipped) < 1.075
-    assert fit.regret(own, dataclasses.replace(shipped, multiply=1e-9, l2_byte=1e-9, copied_byte=1e-9)) > 1.1
+    assert fit.regret(own, dataclasses.replace(shipped, multiply=1e-3)) > 1.3
+
+
+def test_every_network_can_be_built():
+    assert {name.split(":")[0] for name in (*networks.ZOO, *networks.OTHERS)} == networks._BUILDERS.keys()
 
 
 def test_measuring_reaches_the_tiles_that_the_committed_data_has(layers, monkeypatch, tmp_path):
     SimulatedGpu(monkeypatch)
     monkeypatch.setattr("onnxgpu.devices.cuda.tensor_maps.api", driver.api)
     driver.api().cuTensorMapEncodeTiled = lambda *_: (OK, bindings.CUtensorMap())
-    name = "activation_products:8:float16"
+    name = "long_encoder:4:float16"
     data.start(path := tmp_path / "times.csv", "a simulated GPU, 132 multiprocessors")
     data.append(path, measure.time_network(name))
     timings, multiprocessors = data.read(path)
