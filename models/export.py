@@ -38,7 +38,7 @@ def export_cell(cell: Cell, folder: Path, threads: int) -> None:
 
     modes = [mode for mode in cell.modes if mode != "tf32" or device == "cuda"]
     own_results = [{mode: _evaluate(model, inputs, mode) for mode in modes} for inputs in all_inputs]
-    model = model.double()  # from the rounded weights, which are the ones that the export holds
+    model = model.double()  # from the rounded weights; the export rounds them again where it folds a batch norm
     samples = []
     for inputs, results in zip(all_inputs, own_results, strict=True):
         expected = _evaluate(model, with_floats_as(torch.float64, inputs), "fp64")
