@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxgpu.codegen.conversions import CheapConversions
 from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ONE, TRUE, ZERO, Expr, make
 from onnxgpu.ir.sizes import Assumptions, volume
-from onnxgpu.ir.tensor import Combiner, Index, Tensor
+from onnxgpu.ir.tensor import Combiner, Index, Sliced, Tensor
 from onnxgpu.ir.traverse import LoadRewriter, Substitution, touches_memory, walk
 from onnxgpu.plan.data import Buffer
 from onnxgpu.plan.options import Options
@@ -25,6 +25,7 @@ class Storage:
     dtype: DType
     strides: tuple[Expr, ...]
     start: Expr = ZERO
+    is_one_of_many: bool = False  # so that it shares their kernels, even if it is the first in its buffer
 
     @property
     def _unit(self) -> int:
@@ -34,6 +35,11 @@ class Storage:
     def pointer_start(self) -> Expr:
         """The part of the start that is in the kernel's pointer, and so not in its source: whole vectors."""
         return self.start // self._unit * self._unit
+
+    @property
+    def moves_pointer(self) -> bool:
+        """Whether a kernel adds a start from its table to the buffer's address."""
+        return self.is_one_of_many or self.pointer_start is not ZERO
 
     def offset(self, position: Sequence[Expr]) -> Expr:
         """Returns an element's distance from the kernel's pointer, which shows how it is aligned."""
@@ -87,7 +93,19 @@ class CodegenContext:
         Loads of tensors become reads of memory, whose operands are a mask and an offset, and quantisers become cheap.
         """
         storages, cheapened = self.storages, CheapConversions()
-        with_reads = LoadRewriter(lambda load, args: storages[load.attr].read(args[1:], load.dtype, args[0]))
+
+        @functools.cache
+        def from_column(storage: Storage, first: int) -> Storage:
+            return replace(storage, start=storage.start + storage.strides[1] * first, is_one_of_many=True)
+
+        def read(load: Expr, args: tuple[Expr, ...]) -> Expr:
+            storage, source, (mask, *position) = storages[load.attr], load.attr.primitive, args
+            if isinstance(source, Sliced):
+                first = max((x for x in source.starts if x <= position[1].low), default=0)
+                storage, position[1] = from_column(storage, first), position[1] - first
+            return storage.read(position, load.dtype, mask)
+
+        with_reads = LoadRewriter(read)
         return lambda x: cheapened(with_reads(x))
 
     def guess(self, x: Expr) -> int:

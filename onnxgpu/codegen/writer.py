@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.group import CodegenContext, Storage
 from onnxgpu.ir.dtypes import FLOAT32, INDEX, INT8, INT64, UINT8
-from onnxgpu.ir.expr import TRUE, ZERO, Expr, index, make
+from onnxgpu.ir.expr import TRUE, Expr, index, make
 from onnxgpu.ir.folding import STEPWISE
 from onnxgpu.ir.traverse import index_ranges, walk
 from onnxgpu.plan.data import (
@@ -56,9 +56,7 @@ class KernelWriter:
         if is_written:
             self._written.add(storage)
         name = self._pointers.setdefault(storage, f"buffer{len(self._pointers)}")
-        return (
-            f"s.{name}" if self.context.may_move(storage.buffer) or storage.pointer_start is not ZERO else f"p.{name}"
-        )
+        return f"s.{name}" if self.context.may_move(storage.buffer) or storage.moves_pointer else f"p.{name}"
 
     def define_pointer(self, name: str, storage: Storage, *, is_written: bool) -> None:
         """Lets a template ask for `name(p)`."""
@@ -134,7 +132,7 @@ class KernelWriter:
 
     def _table_words(self) -> list[Expr]:
         """Returns the kernel's words in the table: its sizes, and then where tensors start within shared buffers."""
-        return [*self._sizes, *(x.pointer_start for x in self._pointers if x.pointer_start is not ZERO)]
+        return [*self._sizes, *(x.pointer_start for x in self._pointers if x.moves_pointer)]
 
     def _from_table(self) -> list[tuple[str, str, str]]:
         """Returns the type, name and source of each value that the kernel loads before it waits for its inputs."""
@@ -142,7 +140,7 @@ class KernelWriter:
         words = itertools.count(len(values))
         for storage, name in self._pointers.items():
             pointee, may_move = self._pointee(storage), self.context.may_move(storage.buffer)
-            start = "" if storage.pointer_start is ZERO else f" + p.sizes[{next(words)}]"
+            start = f" + p.sizes[{next(words)}]" if storage.moves_pointer else ""
             if may_move or start:
                 address = f"address_in<{pointee}>(p.{name})" if may_move else f"p.{name}"
                 values.append((f"{pointee}*", name, address + start))

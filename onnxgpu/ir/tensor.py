@@ -158,6 +158,17 @@ class Pinned(Map):
     """A Map that its readers never recompute, so that it can join the kernel of what it reads."""
 
 
+class Sliced(Map):
+    """A stored matrix of which each layer reads its own columns, from one of the `starts`.
+
+    That start reaches a kernel with its pointer, so the layers still share a binary.
+    """
+
+    def __init__(self, matrix: Tensor, starts: Sequence[int]) -> None:
+        super().__init__(matrix[matrix.variables], is_kept=True)
+        self.starts = tuple(starts)
+
+
 class Interleaved(Map):
     """A `matrix` with its columns reordered: in each block of twice `distance`, those of the two halves take turns."""
 

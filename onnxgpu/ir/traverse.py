@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.dtypes import INDEX
-from onnxgpu.ir.expr import FALSE, ONE, Expr, Number, index, make
+from onnxgpu.ir.expr import FALSE, ONE, TRUE, Expr, Number, index, make
 from onnxgpu.ir.folding import fold
 
 Values = Mapping[str, Number]  # of symbols, by name
@@ -129,6 +129,38 @@ def masked(x: Expr, mask: Expr) -> Expr:
     inner = visit(x)
     is_zero_outside = inner.op in ("load", "read") and (inner is not x or x.args[0] is mask)
     return inner if is_zero_outside else scalar.where(mask, inner, scalar.const(0, x.dtype))
+
+
+def without_needless_masks(x: Expr) -> Expr:
+    """Returns x without the choices and masks that an outer choice settles, so that its branches share their loads.
+
+    A load that may be out of range keeps its mask, since both branches are evaluated.
+    """
+
+    def parts(condition: Expr) -> frozenset[Expr]:
+        return frozenset().union(*map(parts, condition.args)) if condition.op == "and" else frozenset((condition,))
+
+    def opposite(condition: Expr) -> Expr:
+        return condition.args[0] < 0 if condition.op == "nonnegative" else scalar.apply("not", condition)
+
+    @functools.cache
+    def visit(node: Expr, known: frozenset[Expr]) -> Expr:
+        if not node.dtype.is_float:
+            return node
+        if node.op == "where":
+            test, a, b = node.args
+            if parts(test) <= known:
+                return visit(a, known)
+            a, b = visit(a, known | parts(test)), visit(b, known | parts(opposite(test)))
+            if a.op == "where" and a.args[1] is b:
+                return scalar.where(test & opposite(a.args[0]), a.args[2], b)
+            return scalar.where(test, a, b)
+        if node.op == "load":
+            is_safe = scalar.all_of(map(scalar.within, node.args[1:], node.attr.extents)) is TRUE
+            return rebuild(node, (TRUE, *node.args[1:])) if is_safe and parts(node.args[0]) <= known else node
+        return rebuild(node, tuple(visit(arg, known) for arg in node.args))
+
+    return visit(x, frozenset())
 
 
 class Evaluator:

@@ -32,13 +32,13 @@ from onnxgpu.planner.schedule.quad_sums import move_sums_into_epilogues
 from onnxgpu.planner.segment_ir import SegmentIR
 from onnxgpu.planner.verifier import Verifier
 
-# Each has the name of its file, in passes/ or in schedule/.
+# Each has the name of its file or folder, in passes/ or in schedule/.
 PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "early_quantizers": lambda ir: move_quantizers(ir.graph, ir.options),
     "quantized": lambda ir: multiply_codes(ir.graph, ir.options, ir.remarks),
     "weight_order": lambda ir: regroup_weights(ir.graph),
     "attention": lambda ir: fuse_attention(ir.graph, ir.options, ir.remarks),
-    "projections": lambda ir: merge_projections(ir.graph),
+    "projections": lambda ir: merge_projections(ir.graph, ir.options, ir.assumptions),
     "column_pairs": lambda ir: pair_columns(ir.graph, ir.options),
     "product_order": lambda ir: order_products(ir.graph, ir.options),
     "few_queries": lambda ir: split_keys(ir.graph, ir.options),

@@ -8,7 +8,6 @@ import pytest
 
 import onnxgpu
 from tests.support.graphs import check, check_session, model_of, node, random
-from tests.support.plans import plan_for
 from tests.support.tiles import ATTENTION_TILES
 
 
@@ -172,11 +171,3 @@ def test_projections_merge_and_grouped_keys_are_read_in_place(device):
         node("Reshape", "t merged", "y"),
     ]
     assert check(model_of(nodes, feeds, constants), feeds, device, 1e-2).launches == 2
-
-
-@pytest.mark.parametrize(("batch", "most"), [(1, 1), (8, 2), (32, 5)])
-@pytest.mark.parametrize("either_kind_of_back_end", ["tensor cores"], indirect=True)
-def test_a_small_grid_cannot_crowd_onto_few_multiprocessors(batch, most):
-    feeds = heads(batch, 12, 128, 128, 64, np.float16) | {"mask": random(batch, 1, 1, 128, dtype=np.float16)}
-    kernel = plan_for(masked_attention(feeds), feeds, "sm_90a").launches[-1].kernel
-    assert "wgmma_attention" in kernel.source and 228 * 1024 // (kernel.shared_bytes + 1024) == most

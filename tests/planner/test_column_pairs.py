@@ -144,9 +144,12 @@ def test_a_class_token_is_not_turned(device, tensor_cores):
         patches = layers.rotary(layers.slice(heads, 1, 18, axis=2), "stacked", 32)
         return layers.add("Concat", layers.slice(heads, 0, 1, axis=2), patches, axis=2)
 
-    output = layers.attention("x", turn)
+    output = layers.attention("x", turn, counts=(2, 2, 2))
     layers.free.clear()
     assert check(*layers.model(output), device, TOLERANCE, precision="tf32").launches == 3
+    source = plan_for(*layers.model(output), "sm_90a").launches[0].kernel.source
+    (fetched,) = (line for line in source.splitlines() if "struct ElementValues" in line)
+    assert fetched.count("item") == 4  # a sine and a cosine for each side, and no bias
 
 
 def test_a_view_of_turned_columns_that_becomes_a_reduction(device, tensor_cores):

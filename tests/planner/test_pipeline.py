@@ -25,7 +25,7 @@ MODEL = model_of(NODES, FEEDS, {"w": random(32, 32)})
 
 def test_each_pass_has_a_file_of_its_name():
     planner = Path(pipeline.__file__).parent
-    files = {path.stem for folder in ("passes", "schedule") for path in (planner / folder).glob("*.py")}
+    files = {path.stem for folder in ("passes", "schedule") for path in (planner / folder).iterdir()}
     assert set(pipeline.PASSES) <= files
 
 

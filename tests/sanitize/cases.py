@@ -21,6 +21,7 @@ from tests.ops.ml import forests
 from tests.ops.ml import support as classical
 from tests.planner.test_attention import heads, masked_attention
 from tests.planner.test_column_pairs import gated, turned
+from tests.planner.test_conditioning import conditioned
 from tests.planner.test_folded_norms import perceptrons
 from tests.planner.test_quantized_products import E4M3, codes, qdq
 from tests.planner.test_spared_copies import embeddings
@@ -146,6 +147,7 @@ def _epilogues(tier):
     cases = [Case(f"{tier} (pairs)", *build, options) for build in (gated(70, hidden=44), turned(37, "stacked"))]
     return [
         *cases,
+        Case(tier, *conditioned(), options),
         Case(f"{tier} (band sums), {tier} (row sums)", *perceptrons(517, is_first=False, count=1, width=96), options),
     ]
 

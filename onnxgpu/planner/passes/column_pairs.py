@@ -7,6 +7,7 @@ plans of a model share the packed weights.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,15 @@ from onnxgpu.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, held, index, variable
 from onnxgpu.ir.quantized_weights import as_quantized
 from onnxgpu.ir.sizes import flatten, unflatten, volume
 from onnxgpu.ir.tensor import Concat, GatedMatMul, Index, Interleaved, Map, MatMul, Tensor
-from onnxgpu.ir.traverse import LoadRewriter, Substitution, loads_in, masked, rebuild, substitute
+from onnxgpu.ir.traverse import (
+    LoadRewriter,
+    Substitution,
+    loads_in,
+    masked,
+    rebuild,
+    substitute,
+    without_needless_masks,
+)
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.matching.following_maps import FollowingMaps
 from onnxgpu.planner.passes.tiers import is_few, matmul_element, options_for_product
@@ -277,22 +286,23 @@ class _Pairer:
     def _value_of(self, pairs: _Pairs, base: Tensor, rotations: Sequence[_Rotation], side: int) -> Expr:
         """Returns one side's element of the stored matrix."""
         (row, block, _), size, width = pairs.variables, 2 * pairs.distance, int(pairs.result.shape[1])
-        runs: list[tuple[range, Expr]] = []
+        runs: defaultdict[Expr, list[range]] = defaultdict(list)  # of the columns that each value is for
         for each in rotations:
-            if runs and runs[-1][0].stop == each.columns.start and runs[-1][1] is each.values[side]:
-                runs[-1] = range(runs[-1][0].start, each.columns.stop), each.values[side]
-            else:
-                runs.append((each.columns, each.values[side]))
+            own = runs[each.values[side]]
+            start = own.pop().start if own and own[-1].stop == each.columns.start else each.columns.start
+            own.append(range(start, each.columns.stop))
         position = unflatten(flatten((row, pairs.column(side)), pairs.result.extents), base.extents)
         is_all_turned = sum(len(x.columns) for x in rotations) == width
         value = None if is_all_turned else self._from_pair(pairs, base, position, block)
         assert is_all_turned or value is not None
-        for columns, turned in runs:
-            is_own = scalar.within(block - columns.start // size, len(columns) // size)
+        for turned, own in runs.items():
+            is_own = functools.reduce(
+                Expr.__or__, (scalar.within(block - x.start // size, len(x) // size) for x in own)
+            )
             turned = _in_range_where(turned, is_own)
             value = turned if value is None else scalar.where(is_own, turned, value)
         assert value is not None
-        return value
+        return without_needless_masks(value)
 
 
 def _may_pair(product: MatMul, options: Options) -> bool:

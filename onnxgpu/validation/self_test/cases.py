@@ -127,6 +127,17 @@ def _folded_norm() -> Case:
     return _case("GEMM, folded norm", nodes, feeds, weights, _ELEVEN_BITS, is_for_each_tier=True)
 
 
+def _conditioning() -> Case:
+    """Returns three small perceptrons that shift a large product, whose layers each take one launch."""
+    weights, nodes = _floats("w", 64, 64, dtype=HALF, scale=0.1), [_node("MatMul", "x w", "y0")]
+    for i in range(3):
+        weights |= _floats(f"a{i}", 64, 64, dtype=HALF, scale=0.1) | _floats(f"b{i}", 64, 64, dtype=HALF, scale=0.1)
+        nodes += [_node("MatMul", f"t a{i}", f"h{i}"), _node("MatMul", f"h{i} b{i}", f"g{i}")]
+        nodes.append(_node("Add", f"y{i} g{i}", f"y{i + 1}"))
+    feeds = _floats("x", 90, 3, 64, dtype=HALF) | _floats("t", 3, 64, dtype=HALF)
+    return _case("GEMM, conditioning", nodes, feeds, weights, _ELEVEN_BITS)
+
+
 def _requantised() -> Case:
     """Returns an integer product with a residual, whose epilogue rounds and saturates. Its scales divide exactly."""
     feeds = _integers("x", 150, 200, dtype=np.uint8) | _integers("residual", 150, 128, dtype=np.uint8)
@@ -155,6 +166,7 @@ def _products() -> Iterator[Case]:
     yield _gate("GEMM, gated", 150, is_for_each_tier=True)
     yield _gate("GEMM, gated, few rows", 3)
     yield _folded_norm()
+    yield _conditioning()
 
     images, pads = _floats("x", 2, 40, 19, 21, dtype=HALF), [1] * 4
     weights = _floats("w", 72, 40, 3, 3, dtype=HALF, scale=0.05)

@@ -98,6 +98,33 @@ def norm_between_products(b):
     epilogue(b)
 
 
+@step("product")
+def conditioned_layers(b):
+    """Small perceptrons of one input, which each scale or shift a product of many rows."""
+    samples = b.some_free_size((1, 2, 3)) if b.free_size and b.chance(0.5) else b.random.choice([1, 2, 5])
+    x, condition = _linear(b, b.fresh([260, samples, 8], is_weight=False), 64), b.fresh([samples, 24], is_weight=False)
+    labels = b.fresh([samples], np.int64, between=(-5, 4), is_weight=False)
+    depth, has_bias, has_table = b.random.randint(1, 2), b.chance(0.7), b.chance(0.5)
+    for _ in range(b.random.randint(3, 4)):
+        y = condition
+        for _ in range(depth):
+            y = _inner(b, "MatMul", y, b.fresh([b.shape(y)[-1], 64], scale=0.125, is_weight=True))
+            y = _inner(b, "Add", y, b.fresh([64], is_weight=True)) if has_bias and b.chance(0.9) else y
+            y = _inner(b, "Add", y, _inner(b, "Gather", b.fresh([5, 64], is_weight=True), labels)) if has_table else y
+            y = _inner(b, "Mul", y, _inner(b, "Sigmoid", y))
+        x = b.add(b.random.choice(["Add", "Add", "Mul"]), x, y)
+
+
+@step("attention")
+def joint_attention(b):
+    """Two sequences with projections of their own, whose queries, keys and values are concatenated."""
+    x, heads, size = b.pick("f", [3]), b.random.choice([1, 2]), b.random.choice([8, 12, 16])
+    other = b.fresh([b.shape(x)[0], b.size(40), 16], is_weight=False)
+    parts = zip(*(_projections(b, each, [heads] * 3, size) for each in (x, other)), strict=True)
+    query, key, value = (_inner(b, "Concat", *pair, axis=2) for pair in parts)
+    b.add("MatMul", _weights(b, _scores(b, query, key)), value)
+
+
 def _inner(b, op_type, *inputs, **attributes):
     """Seldom read again, since that prevents the fusion."""
     return b.add(op_type, *inputs, is_pooled=b.chance(0.08), **attributes)

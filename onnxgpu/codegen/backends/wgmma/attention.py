@@ -21,7 +21,6 @@ from onnxgpu.plan.data import Launch
 _FEWEST_QUERIES = 32
 _TUNED_TMA_TILES = 3
 _FEW_STEPS = 4  # of which too few are clear to save time
-MOST_SPREAD_BLOCKS = 2  # for each multiprocessor, in a grid that is kept from crowding
 _STEP_TIME, _LONE_STEP_TIME, _BLOCK_TIME = 307, 660, 420  # nanoseconds on an H200, at a head size of 64
 _OTHER_REGISTERS = 40
 _PANEL_ALIGNMENT = _RESERVED_FOR_A_BLOCK = 1024
@@ -83,17 +82,6 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
     def _blocks(self, tile: Tile) -> int:
         return self.heads * -(-self.queries // tile.rows)
 
-    def _claimed_bytes(self, tile: Tile) -> int:
-        """Returns so much shared memory that no more blocks of a small grid fit on a multiprocessor than its share.
-
-        With dependent launch, they would otherwise crowd onto the few that the product before leaves idle.
-        """
-        target = self.context.options.target
-        share = -(-self._blocks(tile) // target.multiprocessors)
-        too_much = (target.shared_memory + _RESERVED_FOR_A_BLOCK) // (share + 1) - _RESERVED_FOR_A_BLOCK + 128
-        is_fixed = self.problem.batches.is_const and self.problem.rows.is_const
-        return max(self._shared_bytes(tile), too_much if is_fixed and share <= MOST_SPREAD_BLOCKS else 0)
-
     def tiles(self) -> list[Tile | tma_attention.Tile]:
         if self.product.element.itemsize != 2 or self.queries < _FEWEST_QUERIES:
             return []
@@ -146,5 +134,5 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
             write_instruction(struct, "multiply_values", element, self.padded_columns, True, a_is_in_registers=True)
         self.write_parts(writer)
         blocks = self.problem.batches * blocks_for(self.problem.rows, tile.rows)
-        shared_bytes = self._claimed_bytes(tile)
+        shared_bytes = self._shared_bytes(tile)
         return self.launch_of(writer, tile, blocks, tile.threads, self._blocks_per_sm(tile), shared_bytes=shared_bytes)
