@@ -16,6 +16,7 @@ from onnxgpu.planner.passes.few_rows import use_few_rows_kernels
 from onnxgpu.planner.passes.folded_norms import fold_norms
 from onnxgpu.planner.passes.long_scans import split_long_scans
 from onnxgpu.planner.passes.masked_keys import skip_masked_keys
+from onnxgpu.planner.passes.padded_channels import pad_channels
 from onnxgpu.planner.passes.product_order import order_products
 from onnxgpu.planner.passes.projections import merge_projections
 from onnxgpu.planner.passes.quantized import multiply_codes
@@ -41,6 +42,7 @@ PASSES: dict[str, Callable[[SegmentIR], None]] = {
     "projections": lambda ir: merge_projections(ir.graph, ir.options, ir.assumptions),
     "column_pairs": lambda ir: pair_columns(ir.graph, ir.options),
     "product_order": lambda ir: order_products(ir.graph, ir.options),
+    "padded_channels": lambda ir: pad_channels(ir.graph, ir.options),
     "few_queries": lambda ir: split_keys(ir.graph, ir.options),
     "donation": lambda ir: update_donated(ir.graph, ir.donors, ir.options),
     "few_rows": lambda ir: use_few_rows_kernels(ir.graph, ir.options),

@@ -21,6 +21,7 @@ VARIANTS = {
     "tf32": ("wgmma", r"tf32|emulate_wgmma<float,"),
     "int8": ("wgmma mma turing", r"using Accumulator = int32"),
     "unaligned rows": ("wgmma mma turing", r"int LANES = 1;"),
+    "planar": ("wgmma mma turing", r"IS_PLANAR = true"),
     "few rows": ("mma turing", r"few_rows_gemm"),
     "prologue": ("mma", r"TOTALS = [12];"),
     "band sums": ("wgmma mma turing", r"band_sum0"),

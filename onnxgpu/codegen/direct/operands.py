@@ -50,7 +50,7 @@ class Operands:
         self.unit, self.channels = CHUNK_BYTES // product.element.itemsize, int(problem.channels.attr)
         element = self._element(self.tensor.variables)
         main, self.is_copied = context.main_read([element]), is_in_chunks(product, 0, element)
-        self.is_channels_first = main is not None and not steps_by_one(main.args[1], self.tensor.variables[1])
+        self.is_channels_first = main is not None and not self._has_close_channels(main.args[1])
         self.run_step = self._run_step()
 
         extents, kernel = problem.result.extents, window.kernel
@@ -79,6 +79,12 @@ class Operands:
         if self.computed is not None:
             value = substitute(self.computed, self.pixels.attr.variables, value.args[1:])
         return self.context.resolve(value)
+
+    def _has_close_channels(self, offset: Expr) -> bool:
+        """Returns whether a pixel's channels lie together in memory, even if they are shuffled."""
+        variables = self.tensor.variables
+        closest = self.context.by_stride(variables, offset, is_rough=True)[:1]
+        return steps_by_one(offset, variables[1]) or closest == [variables[1]]
 
     def _run_step(self) -> int:
         """Returns how far apart the pixels start, if they are overlapping runs of one row. Otherwise it is 0."""
@@ -114,12 +120,19 @@ class Operands:
         sizes[1] = index(ceil_div(self.channels, self.unit))
         return [number, channel, *at], sizes
 
+    def _may_overrun(self) -> bool:
+        """Returns whether the operand is the first channels of a tensor that has the rest of their last chunk too."""
+        is_start = self.pixels.args[1:] == self.tensor.variables and self.problem.batches is ONE
+        return is_start and self.pixels.attr.extents[1].low >= ceil_div(self.channels, self.unit) * self.unit
+
     def _chunk_at(self, position: list[Expr], lane: Expr) -> Expr:
         """Returns an element of a chunk, whose position counts the channels, or a run's row, in chunks."""
         image, chunk, *at = position
         if self.run_step:
             return self._element((image, at[-1] * self.unit + lane, *at[:-1], ZERO))
-        channel = scalar.minimum(chunk * self.unit + lane, self.channels - 1) if lane is not ZERO else chunk * self.unit
+        channel = chunk * self.unit + lane
+        if lane is not ZERO and not self._may_overrun():
+            channel = scalar.minimum(channel, self.channels - 1)
         return self._element((image, self.problem.group * self.channels + channel, *at))
 
     def _computed_chunk(self, position: list[Expr], sizes: list[Expr], lanes: Lanes) -> Expr:

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 
 from onnxgpu.codegen import cpp
 from onnxgpu.codegen.epilogue.quads import Quads
-from onnxgpu.codegen.group import Store
+from onnxgpu.codegen.group import Store, steps_by_one
 from onnxgpu.codegen.lanes import Lanes, PairLanes
 from onnxgpu.codegen.product import SUMS, Problem
 from onnxgpu.codegen.structs import define_part
@@ -99,6 +99,11 @@ class Epilogue:
         nodes = [x for x in self._for_each_element() if x.dtype.is_float]
         return sum(8 if x.op in ("erf", "tanh", "exp", "div") else 1 for x in nodes) >> self.is_paired
 
+    @property
+    def is_planar(self) -> bool:
+        """Whether most of its stores have adjacent rows side by side, and not adjacent columns."""
+        return 2 * sum(steps_by_one(x.offset, self.problem.row) for x in self.stores) > len(self.stores)
+
     def write(self, writer: KernelWriter, name: str = "Epilogue") -> None:
         problem, lanes = self.problem, self.lanes
         sizes = {"batches": problem.batches, "rows": problem.rows, "columns": problem.columns}
@@ -106,6 +111,7 @@ class Epilogue:
             writer.text.line('#include "quads.cuh"')
         is_constant = all(x.attr.buffer.kind == "constant" for x in walk(self.column_reads) if x.op == "read")
         traits = {"LANES": self.width, "USES_QUADS": bool(self.quads), "HAS_CONSTANT_COLUMNS": is_constant}
+        traits |= {"IS_PLANAR": self.is_planar} if self.width == 1 else {}
         with define_part(writer, name, sizes, **traits) as part:
             part.line(f"using Accumulator = {cpp.value_type(problem.accumulator)};")
             fetched = lanes.define_fetch(part, "Column", "Index batch, Index n", self.column_reads)

@@ -20,7 +20,14 @@ from onnxgpu.ir.sizes import Dim, is_small, product, round_up, unflatten
 from onnxgpu.ir.tensor import Conv, GatedMatMul, Interleaved, Layout, Map, MatMul, Primitive, Tensor, Window
 from onnxgpu.ir.views import move_axis, padded_load, reshape
 from onnxgpu.plan.options import Options
-from onnxgpu.planner.passes.weight_packing import as_element, lanes_for, pack_codes, pack_matrix, pack_values
+from onnxgpu.planner.passes.weight_packing import (
+    as_element,
+    lanes_for,
+    pack_codes,
+    pack_matrix,
+    pack_values,
+    ragged_lanes,
+)
 from onnxgpu.planner.passes.widen_operands import unrounded
 from onnxgpu.planner.segment_graph import SegmentGraph
 
@@ -184,6 +191,8 @@ def for_conv(graph: SegmentGraph, primitive: Conv, kept_as: DType, options: Opti
         return weights.load((group * columns + column, channel, *unflatten(tap, window.kernel)), mask)
 
     lanes = min(lanes_for(element, kept_as), backend.most_lanes)
+    if element.itemsize > 1 and columns % lanes:
+        lanes = ragged_lanes(int(columns), int(channels) * taps, lanes)
     packed, k_bytes, packing = pack_values(weight, groups, taps, int(columns), int(channels), element, lanes)
     form = backend.operand_form(element)
     return Tensor(result.shape, result.dtype, Product((x, packed), window, groups, form, k_bytes, packing))

@@ -20,6 +20,7 @@ from onnxgpu.planner.passes.tied_weights import note_packed, note_packed_codes
 from onnxgpu.planner.segment_graph import SegmentGraph
 
 WIDE = 64  # columns, from which writing unaligned rows takes much of a product's time
+SHALLOW = 512  # terms of a sum, up to which that holds for half as many
 _LONGEST_NARROW_BLOCK = 256  # within which both 16-bit floats hold every position
 
 
@@ -32,6 +33,13 @@ def lanes_for(element: DType, result: DType) -> int:
     if element.itemsize == 1:
         return max(4, 16 // result.itemsize)
     return 8 if min(element.itemsize, result.itemsize) <= 2 else 4
+
+
+def ragged_lanes(columns: int, depth: int, lanes: int) -> int:
+    """Returns the lanes for a convolution whose columns its usual `lanes` do not divide, and so are stored singly."""
+    if columns % 4 == 0:
+        return 4
+    return 1 if 2 * columns > WIDE and depth <= SHALLOW else lanes
 
 
 def _packing(columns: int, channels: int, k_bytes: int, element: DType, lanes: int) -> Packing:

@@ -171,6 +171,9 @@ def _products() -> Iterator[Case]:
     images, pads = _floats("x", 2, 40, 19, 21, dtype=HALF), [1] * 4
     weights = _floats("w", 72, 40, 3, 3, dtype=HALF, scale=0.05)
     yield _case("convolution", [_node("Conv", "x w", pads=pads)], images, weights, _ELEVEN_BITS, is_for_each_tier=True)
+    odd = _floats("w", 45, 40, 1, 1, dtype=HALF, scale=0.15) | _floats("v", 75, 45, 1, 1, dtype=HALF, scale=0.15)
+    nodes = [_node("Conv", "x w", "c"), _node("Conv", "c v")]
+    yield _case("convolution, odd channels", nodes, images, odd, _ELEVEN_BITS)
     images = _floats("x", 16, 40, 57, 55, dtype=HALF)
     yield _case("convolution, large", [_node("Conv", "x w", pads=pads)], images, weights, _ELEVEN_BITS, is_large=True)
     nodes = [_node("Transpose", "x", "t", perm=[0, 3, 1, 2]), _node("Conv", "t w", "c", group=24, pads=[3] * 4)]

@@ -54,6 +54,25 @@ def convolution_and_reductions(b):
 
 
 @step("product")
+def channels_between_convolutions(b):
+    """No vector divides them, so they are padded, unless a later step reads them too."""
+    x = b.pick("f", range(3, 6))
+    channels, odd, ones = b.shape(x)[1], b.random.choice([9, 12, 21, 34]), [1] * (len(b.shape(x)) - 2)
+    require(isinstance(channels, int) and max(values[x].size for values in b.runs) * odd * 32 <= b.most_terms)
+    weights = b.fresh([odd, channels, *ones], scale=least(channels) ** -0.5, is_weight=True)
+    x = b.add("Conv", x, weights, b.fresh([odd], is_weight=b.chance(0.9)), is_pooled=b.chance(0.2))
+    x = b.add("Relu", x, is_pooled=False) if b.chance(0.5) else x
+    window, kind = window_for(b, x), b.random.choice(["Conv", "MaxPool", None])
+    if kind == "Conv":
+        weights = b.fresh([odd, 1, *window["kernel_shape"]], is_weight=True)
+        x = b.add(kind, x, weights, group=odd, is_pooled=False, **window)
+    elif kind:
+        x = b.add(kind, x, is_pooled=False, **window | {"dilations": ones})
+    b.add("Conv", x, b.fresh([b.random.choice([8, 20, 35]), odd, *ones], scale=odd**-0.5, is_weight=True))
+    epilogue(b)
+
+
+@step("product")
 def sub_pixel_convolution(b):
     x = b.pick("f", [4])
     channels, size = b.shape(x)[1], b.random.choice([2, 2, 3])
