@@ -282,3 +282,10 @@ def test_a_graph_is_captured_up_to_the_end_of_its_tile_range():
     width = size_name("x", 3)
     segment = plan_for(model, feeds, "sm_90a", dynamic=[width])
     assert capacity_for(segment, {width: 544}).ranges[width].stop == 16384 // 20 + 1
+
+
+@pytest.mark.parametrize(("rows", "depth", "is_shared"), [(200, 13824, True), (200, 1024, False), (60, 13824, False)])
+def test_large_weights_are_prefetched_by_all_rows_of_tiles(rows, depth, is_shared):
+    launches = plan_for(*linear(rows, depth, 512, np.float16), "sm_90a").launches
+    (source,) = (x.kernel.source for x in launches if x.kernel.family == "wgmma")
+    assert ("PREFETCHERS = 1;" not in source) == is_shared

@@ -23,6 +23,7 @@ from onnxgpu.plan.data import Launch
 _CYCLES_PER_MICROSECOND = 1755
 _STRIPED_WEIGHT_BYTES = 8 << 20
 _PREFETCHED_BYTES = 96 << 10  # by one block
+_MOST_UNSHARED_BYTES = 256 << 10  # that one block of a short product prefetches for the blocks below it
 _SPARE_REGISTERS = 52  # for addresses and the epilogue's arithmetic
 _SPARED_BY_BYTES = 12  # of those, as a row's results pack into few
 _MAIN_LOOP_REGISTERS = 32  # for addresses alone
@@ -127,10 +128,12 @@ class WgmmaGemm(Generator[Tile]):
     def _prefetches(self, tile: Tile) -> tuple[int, int]:
         """Returns how many rows of tiles take turns to bring weights into L2 at the start, and for how many steps.
 
-        A block's own copies queue behind its prefetches, so in a long product each takes only a few.
+        A block's own copies queue behind its prefetches, so in a long product each takes only a few. So it does in
+        a short one with large weights, unless so few blocks read each of them that memory sets the pace anyway.
         """
         work = self.work
-        if work.size < MOST_SHORT_WORK:
+        own_bytes = (work.steps // tile.split_k - tile.stages(work)) * tile.columns * work.k_bytes
+        if work.size < MOST_SHORT_WORK and (own_bytes <= _MOST_UNSHARED_BYTES or work.rows <= 2 * tile.cluster_rows):
             return 1, work.steps
         resident = self.context.options.target.multiprocessors * tile.blocks_per_sm // tile.cluster
         rows = max(1, min(-(-work.rows // tile.cluster_rows), resident // -(-work.columns // tile.columns)))
