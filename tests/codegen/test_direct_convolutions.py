@@ -336,3 +336,20 @@ def test_large_layers_compile_cleanly(arch):
         launches = plan_for(model, feeds, arch, dynamic=[size_name("x", 0)]).launches
     for launch in (x for x in launches if x.kernel.family == "direct"):
         compile_cleanly(launch.kernel, arch)
+
+
+def test_a_large_stem_has_four_warpgroups_on_each_multiprocessor():
+    """Its blocks load, multiply and pool in step, so few warps would leave each of those waiting."""
+    layers = Layers(16, 3, 224, 224).conv(64, 7, 2).pool("MaxPool", 3, 2, 1).conv(64)
+    launch = direct_launches(*layers.model(), tier=None)[0]
+    assert "2wg" in launch.detail
+    assert "KERNEL(256, 2)" in launch.kernel.source
+    compile_cleanly(launch.kernel)
+
+
+@pytest.mark.slow
+def test_a_stem_on_two_warpgroups(device, hopper):
+    require(device, "wgmma")
+    tile = DirectTile(lambda _: Tile(17, 29, Warps(8, 1, 1, 2, 64, 2, True), 2, 1, 7, 4))
+    layers = Layers(1, 3, 40, 66).conv(64, 7, 2).pool("MaxPool", 3, 2, 1)
+    check_direct(*layers.model(), device, tile, tier=None)

@@ -63,7 +63,7 @@ class SlidingWindow:
         stores, kept = [store.placed(place) for store in stores], None if kept is None else place(kept)
         return Epilogue(Problem(problem.product, self.result), stores, lanes, kept)
 
-    def _takes_pairs(self, target: Target) -> bool:
+    def takes_pairs(self, target: Target) -> bool:
         """Returns whether it is a plain maximum of 16-bit values, of which the GPU compares two at once."""
         how, term = self.reduction.combiner, self.term
         while term.op == "relabel":
@@ -80,7 +80,7 @@ class SlidingWindow:
         constants |= {"FRAME_HEIGHT": geometry.frame_height, "FRAME_WIDTH": geometry.frame_width}
         constants |= {"TOP": geometry.top, "LEFT": geometry.left}
         constants["HAS_WHOLE_STRIPS"] = columns % tile.strip == 0 and algebra.content(width) % tile.strip == 0
-        constants["TAKES_PAIRS"] = self._takes_pairs(geometry.work.target)
+        constants["TAKES_PAIRS"] = self.takes_pairs(geometry.work.target)
         sizes = {"height": height, "width": width}
         with define_part(writer, "Window", sizes, IS_THERE=True, **constants, **axis_constants(y, x)) as part:
             part.line(f"using Kept = {cpp.storage_type(self.kept_as)};")

@@ -112,7 +112,8 @@ class DirectConv:
                     chain.window.pads, (operands.height, operands.width), extents, strict=True
                 )
             )
-            window = WindowWork(down, across, *sizes, (top, left), _finishing(self._window_epilogue(2)))
+            takes_pairs = chain.window.takes_pairs(context.options.target)
+            window = WindowWork(down, across, *sizes, (top, left), _finishing(self._window_epilogue(2)), takes_pairs)
         return Workload(
             images=context.guess(problem.batches) * max(1, round(pixels / (y.size * x.size))),
             y=y,

@@ -21,6 +21,12 @@ def batch_of_chunks(geometry: Geometry) -> int:
     return max(1, min(8 if geometry.steps == 1 else 6, 72 // max(4, work.computing.words if work.computing else 0)))
 
 
+def _tap_addresses(geometry: Geometry) -> int:
+    """Returns the registers for the taps' addresses. Runs are not swizzled, and warpgroups' weights take none."""
+    work = geometry.work
+    return 0 if work.run_bytes and geometry.tile.warps.are_grouped else min(12, work.taps)
+
+
 def registers(geometry: Geometry) -> int:
     """Returns an estimate of a thread's registers."""
     work, tile, warps, finishing = geometry.work, geometry.tile, geometry.tile.warps, geometry.work.finishing
@@ -29,11 +35,12 @@ def registers(geometry: Geometry) -> int:
     if computing := work.computing:
         staged = max(32, computing.words + 2 * computing.shared_words)
     filling = (geometry.steps * warps.teams > 1) * (min(copies, 16) + staged)
-    operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8 + min(12, work.taps)
+    operands = geometry.fragments * (8 if warps.are_grouped else 4) + 8 + _tap_addresses(geometry)
     early = (finishing.column_bytes + early_rows(geometry) * finishing.read_bytes) * warps.columns // 16
     count = warps.slabs * warps.columns // 2 + operands + filling + early
     if window := work.window:
-        count = max(count, (tile.strip + window.x.reach(tile.strip) + 4) * tile.window_lanes)
+        pixels = window.x.reach(tile.strip) // (2 if window.takes_pairs and warps.are_grouped else 1)
+        count = max(count, (tile.strip + pixels + 4) * tile.window_lanes)
     return max(count, staged, 36) + 28
 
 

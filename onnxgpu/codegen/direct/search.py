@@ -12,7 +12,14 @@ from onnxgpu.codegen.direct.costs import cycles, window_instructions
 from onnxgpu.codegen.direct.tiles import SLAB, Axis, Tile, Warps, Workload, ceil_div
 
 _MOST_MMAS_OF_A_TURN = 1024  # which are all written out
+_FEWEST_TAPS_OF_A_LARGE_STEM = 10
 _REFINED = 5  # of the arrangements, for which every ring is tried
+
+
+def _needs_warpgroups(work: Workload) -> bool:
+    """Returns whether it is a large stem with a pool, whose blocks multiply in step: nothing hides slower products."""
+    is_large = work.taps >= _FEWEST_TAPS_OF_A_LARGE_STEM and work.elements > 32768 * work.target.multiprocessors
+    return work.has_warpgroups and is_large and work.run_bytes > 0 and work.window is not None
 
 
 def _arrangements(work: Workload) -> Iterator[Warps]:
@@ -20,7 +27,7 @@ def _arrangements(work: Workload) -> Iterator[Warps]:
     widths = [x for x in (16, 32, 64) if x < 2 * max(work.columns, 9) and (x > 16 or is_small or work.columns < 64)]
     passes = (1, 2, 4) if (work.window or work.run_bytes) and work.outer_taps == 1 and not is_small else (1,)
     for along_m, slabs, columns, count in itertools.product((4, 8), (1, 2, 3, 4), widths, passes):
-        if slabs > 1 or count == 1:
+        if (slabs > 1 or count == 1) and not (columns > 16 and _needs_warpgroups(work)):
             yield Warps(along_m, 1, 1, slabs, columns, count)
         if work.has_warpgroups and columns > 16 and slabs != 3 and (work.taps > 1 or work.chunks > 8):
             yield Warps(along_m, 1, 1, slabs, columns, count, are_grouped=True)

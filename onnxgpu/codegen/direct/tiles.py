@@ -71,6 +71,7 @@ class WindowWork:
     itemsize: int  # of its input
     pads: tuple[int | None, int | None]  # before that, along each axis whose sizes are fixed
     finishing: Finishing
+    takes_pairs: bool  # of 16-bit values, as they are
 
 
 @dataclass(frozen=True)

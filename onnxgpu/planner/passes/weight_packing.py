@@ -37,7 +37,7 @@ def lanes_for(element: DType, result: DType) -> int:
 
 def ragged_lanes(columns: int, depth: int, lanes: int) -> int:
     """Returns the lanes for a convolution whose columns its usual `lanes` do not divide, and so are stored singly."""
-    if columns % 4 == 0:
+    if columns % 4 == 0 and columns > lanes:
         return 4
     return 1 if 2 * columns > WIDE and depth <= SHALLOW else lanes
 
