@@ -75,12 +75,15 @@ class Lanes:
         assert access is not None
         return block.load(read, *access)
 
+    def _fetch_all(self, block: Block, reads: Sequence[Expr]) -> list[str]:
+        return [self.fetch(block, read) for read in reads]
+
     def define_fetch(self, text: Block, kind: str, parameters: str, reads: Sequence[Expr]) -> dict[Expr, str]:
         """Writes `KindValues fetch_kinds(...)`, and returns the reads' names in a variable `kinds` of that type."""
         fields = " ".join(f"{self.packed_type(read)} item{i};" for i, read in enumerate(reads))
         text.line(f"struct {kind}Values {{ {fields} }};")
         with text.nested(f"DEVICE {kind}Values fetch_{kind.lower()}s({parameters})") as body:
-            body.line(f"return {{{', '.join([self.fetch(body, read) for read in reads])}}};")
+            body.line(f"return {{{', '.join(self._fetch_all(body, reads))}}};")
         return {read: f"{kind.lower()}s.item{i}" for i, read in enumerate(reads)}
 
     @contextlib.contextmanager
@@ -147,6 +150,17 @@ class PairLanes(Lanes):
     def fetch(self, block: Block, read: Expr) -> str:
         text = super().fetch(block, read)
         return text if self._alternating(read.args[1]) is None else f"{self.packed_type(read)}{{{text}}}"
+
+    def _fetch_all(self, block: Block, reads: Sequence[Expr]) -> list[str]:
+        """A masked load that serves both sides is made once, which the compiler does not see to."""
+        texts, names = super()._fetch_all(block, reads), dict[str, str]()
+        for i, read in enumerate(reads):
+            if read.args[0] is not TRUE and self._alternating(read.args[1]):
+                if (load := super().fetch(block, read)) not in names:
+                    names[load] = block.writer.fresh("both")
+                    block.line(f"const auto {names[load]} = {load};")
+                texts[i] = texts[i].replace(load, names[load])
+        return texts
 
     def store(self, block: Block, stores: Sequence[Store], is_inside: Expr = TRUE) -> None:
         sides = {(x.storage, *found): x for x in stores if (found := self._alternating(x.offset))}

@@ -84,9 +84,12 @@ def joint(batch=2, axis=2):
 
     joined = [layers.add("Concat", heads("text"), heads("x"), axis=axis) for _ in range(3)]
     joined = joined if axis == 2 else [layers.add("Transpose", x, perm=[0, 2, 1, 3]) for x in joined]
-    return layers.model(layers.add("Attention", *joined))
+    mixed = layers.add("Transpose", layers.add("Attention", *joined), perm=[0, 2, 1, 3])
+    parts = (layers.slice(layers.reshape(mixed, 0, 0, 64), *bounds, axis=1) for bounds in ((0, 7), (7, 47)))
+    return layers.model(*(layers.linear(x, 64, 64) for x in parts))
 
 
 @pytest.mark.parametrize("form", [{}, pytest.param({"batch": 1, "axis": 1}, marks=pytest.mark.slow)], ids=str)
 def test_joint_attention_copies_nothing(device, tensor_cores, form):
-    assert check(*joint(**form), device, TOLERANCE, precision="tf32").launches == 3
+    assert check(*joint(**form), device, TOLERANCE, precision="tf32").launches == 5
+    assert len(launches(*joint(**form))) == 5

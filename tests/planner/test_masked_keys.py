@@ -100,3 +100,13 @@ def test_layers_share_one_look_at_the_mask_and_still_read_it_in_vectors():
 @pytest.mark.parametrize("options", [("Mul",), ("Add", 256), ("Add", 512, 8)], ids=["factor", "short", "dense"])
 def test_what_is_no_mask_or_not_worth_a_look_is_left(options):
     assert [x.kernel.family for x in two_layers(*options)] == ["attention", "attention"]
+
+
+@pytest.mark.parametrize(("outlier", "has_range"), [(1, False), (-np.inf, True), (0, True)])
+def test_a_learnt_bias_gets_no_range_unless_it_may_hide_keys_or_leave_them_clear(outlier, has_range):
+    feeds = heads(4, 1, QUERIES, KEYS, 64, HALF)
+    table = np.append(random(16, dtype=HALF), HALF(outlier))
+    nodes = [node("Gather", "table distances", "bias"), node("Attention", "q k v bias", "y")]
+    model = model_of(nodes, feeds, {"table": table, "distances": (KEY - QUERY).clip(-8, 8) + 8}, opset=23)
+    segment = plan_for(model, feeds, "sm_90a")
+    assert any(x.kernel.family == "reduce" for x in segment.prologue) == has_range

@@ -8,6 +8,8 @@ the mask leaves as they are, so that a kernel need not read it there.
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnxgpu.codegen.attention import (
     RANGE_QUERIES,
     Attention,
@@ -20,8 +22,9 @@ from onnxgpu.codegen.attention import (
 from onnxgpu.ir import algebra, build, scalar
 from onnxgpu.ir.dtypes import FLOAT16, INDEX, INT32
 from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.magnitudes import LARGE
 from onnxgpu.ir.sizes import Assumptions, ceil_div, is_small, volume
-from onnxgpu.ir.tensor import Index, Tensor
+from onnxgpu.ir.tensor import Constant, Index, Map, Tensor
 from onnxgpu.ir.traverse import rebuild, substitute
 from onnxgpu.planner.segment_graph import SegmentGraph
 
@@ -29,6 +32,7 @@ RANGE_KEYS = 64  # ranges start and end on multiples of this
 MOST_UNRANGED_KEYS = 256  # up to which little can be skipped
 FEWEST_SHARERS = 4  # scores for each element of a mask that every run has to read
 GAP, HALF_GAP = 1e8, 6e4  # that hides a key; the second is for float16, whose lowest number is -65504
+_SAMPLES, _MOST_ZEROS = 4096, 0.01  # of a learnt table, and their share
 
 
 def _mask_in(score: Expr, key: Expr) -> Expr | None:
@@ -48,6 +52,21 @@ def _mask_in(score: Expr, key: Expr) -> Expr | None:
     parts = [_mask_in(arg, key) for arg in score.args] if is_shift and score.dtype.is_float else [None]
     known = tuple(x for x in parts if x is not None)
     return rebuild(score, known) if len(known) == len(parts) else None
+
+
+def _is_learnt(x: Expr) -> bool:
+    """Returns whether a term is looked up in a table of small numbers, as a relative position's bias is.
+
+    Such a term hides no key and leaves none clear. A sample of the table will do, since only the speed depends on it.
+    """
+    if x.op in ("relabel", "cast", "add"):
+        return all(map(_is_learnt, x.args))
+    if x.op != "load" or not x.dtype.is_float:
+        return x.is_const and x.attr == 0
+    if isinstance(source := x.attr.primitive, Constant):
+        sample = source.array.flat[:: source.array.size // _SAMPLES | 1].astype(np.float32)
+        return bool(np.all(abs(sample) < LARGE) and np.mean(sample == 0) < _MOST_ZEROS)
+    return x.attr.is_constant and isinstance(source, Map) and _is_learnt(source.value)
 
 
 def _ranges(
@@ -101,6 +120,8 @@ def skip_masked_keys(graph: SegmentGraph, assumptions: Assumptions) -> None:
         rows = tuple(x for x in (*others, query) if x in mask.variables or x in is_clear.variables)
         sharers = assumptions.evaluate.integer(volume(x.extent for x in (*others, query) if x not in rows))
         if key not in mask.variables or sharers < FEWEST_SHARERS or is_small(k.shape[-1], MOST_UNRANGED_KEYS):
+            return []
+        if _is_learnt(mask):
             return []
         if (mask, is_clear) not in known:
             known[mask, is_clear] = _ranges(mask, is_clear, rows, key, query in rows, assumptions)

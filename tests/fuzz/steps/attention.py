@@ -117,12 +117,16 @@ def conditioned_layers(b):
 
 @step("attention")
 def joint_attention(b):
-    """Two sequences with projections of their own, whose queries, keys and values are concatenated."""
+    """Two sequences with projections of their own, whose queries, keys and values are joined for attention alone."""
     x, heads, size = b.pick("f", [3]), b.random.choice([1, 2]), b.random.choice([8, 12, 16])
     other = b.fresh([b.shape(x)[0], b.size(40), 16], is_weight=False)
     parts = zip(*(_projections(b, each, [heads] * 3, size) for each in (x, other)), strict=True)
     query, key, value = (_inner(b, "Concat", *pair, axis=2) for pair in parts)
-    b.add("MatMul", _weights(b, _scores(b, query, key)), value)
+    mixed = _inner(b, "Transpose", b.add("MatMul", _weights(b, _scores(b, query, key)), value), perm=[0, 2, 1, 3])
+    mixed, last = _inner(b, "Reshape", mixed, b.constant([0, 0, -1])), b.shape(other)[1]
+    for bounds in (0, -last), (-last, 1 << 40):
+        part = _inner(b, "Slice", mixed, *(b.constant([at]) for at in (*bounds, 1)))
+        b.add("Tanh", _linear(b, part, b.random.choice([16, 64])))
 
 
 def _inner(b, op_type, *inputs, **attributes):

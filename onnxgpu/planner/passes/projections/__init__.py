@@ -7,7 +7,7 @@ from onnxgpu.ir.sizes import Assumptions
 from onnxgpu.ir.tensor import Map, MatMul
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.passes.projections.conditioning import merge_conditioning
-from onnxgpu.planner.passes.projections.joint_attention import join_sequences
+from onnxgpu.planner.passes.projections.joint_attention import join_sequences, split_sequences
 from onnxgpu.planner.passes.projections.merger import Merger, siblings_among, side_by_side
 from onnxgpu.planner.segment_graph import SegmentGraph
 
@@ -32,4 +32,5 @@ def merge_projections(graph: SegmentGraph, options: Options, assumptions: Assump
         if len(products) > 1:
             merger.merge(products, side_by_side(products)).apply(graph)
     join_sequences(graph, assumptions)
+    split_sequences(graph, assumptions)
     merge_conditioning(graph, options)
