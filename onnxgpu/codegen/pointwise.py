@@ -22,6 +22,8 @@ THREADS = 256
 MOST_ALTERNATING_ROWS = 16
 FEWEST_READS_OF_PIECES = 4
 SECTOR_BYTES = 32
+RESIDENT_THREADS = 2048  # of a multiprocessor
+SHORTEST_TRANSPOSED_ROW = 32
 
 
 def in_order(variables: Index, offset: Expr) -> Substitution:
@@ -73,6 +75,28 @@ class _Piece:
     stores: Sequence[Store]
 
 
+def _along_the_input(order: Index, across: Expr, main: Expr, stores: Sequence[Store]) -> _Piece | None:
+    """Returns a transpose whose output's rows are not whole vectors, if the input's are.
+
+    A thread loads a vector along the input's axis `across`, and adjacent threads store adjacent elements.
+    """
+    *outer, along = (x for x in order if x is not across)
+    lanes = Lanes(widest(across.extent, main.attr.dtype.itemsize))
+    extents = [*(x.extent for x in outer), lanes.spread("vector", across.extent)[0].extent, along.extent]
+    item = variable("item", volume(extents))
+    *digits, vector, position = unflatten(item, extents)
+    at = (*digits, position, vector * lanes.count + lanes.variable)
+    place = Substitution(zip((*outer, along, across), at, strict=True))
+    is_wide = lanes.count >= 4 and lanes.access(place(main)) is not None
+    return _Piece(item, lanes, [store.placed(place) for store in stores]) if is_wide else None
+
+
+def _checks_in_turn(context: CodegenContext, total: Expr, piece: _Piece) -> bool:
+    """Returns whether a small map checks an index in each lane. No load passes a check, so its lanes take turns."""
+    is_small = context.guess(total) <= RESIDENT_THREADS * context.options.target.multiprocessors
+    return is_small and any(x.op == "checked" for x in walk((store.value for store in piece.stores), piece.lanes.vary))
+
+
 def _arranged(context: CodegenContext, variables: Index, stores: Sequence[Store]) -> _Piece:
     order = with_last(variables, next(iter(context.by_stride(variables, stores[0].offset)), None))
     order = tuple(x for x in order if not x.is_const)
@@ -83,16 +107,20 @@ def _arranged(context: CodegenContext, variables: Index, stores: Sequence[Store]
     is_transpose = bool(read_order) and order[-1] in read_order[1:] and context.guess(read_order[0].extent) >= 8
     is_transpose = is_transpose and main is not None and not _alternates_rows(order[-1], main.args[1])
     most = widest(total, min(storage.dtype.itemsize for storage in storages))
+    is_ragged = algebra.content(order[-1].extent) % max(most, 4) != 0 if is_transpose else False
+    is_long = is_ragged and context.guess(order[-1].extent) >= SHORTEST_TRANSPOSED_ROW
+    if is_long and main is not None and (turned := _along_the_input(order, read_order[0], main, stores)):
+        return turned
     for count in (most >> halvings for halvings in range(most.bit_length())):
         lanes = Lanes(count)
         item, element = lanes.spread("item", total)
         run = math.gcd(algebra.content(order[-1].extent), 4 * max(count, 4)) if is_transpose else 0
         has_runs = run >= max(count, 4)
         place = _interleaved(order, read_order[0], run, element) if has_runs else in_order(order, element)
-        placed = [store.placed(place) for store in stores]
-        if lanes.start_of(placed[0].offset) is not None:
+        piece = _Piece(item, lanes, [store.placed(place) for store in stores])
+        if lanes.start_of(piece.stores[0].offset) is not None and not _checks_in_turn(context, total, piece):
             break
-    return _Piece(item, lanes, placed)
+    return piece
 
 
 def _seams(variables: Index, stores: Sequence[Store]) -> tuple[Expr, list[int]] | None:

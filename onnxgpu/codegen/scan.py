@@ -9,12 +9,21 @@ from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.rows import SHORT_ROW, define_total
 from onnxgpu.codegen.writer import PARAMETERS, KernelWriter
 from onnxgpu.ir.expr import Expr, variable
-from onnxgpu.ir.sizes import unflatten, volume
+from onnxgpu.ir.sizes import is_small, unflatten, volume
 from onnxgpu.ir.tensor import Combiner, Index
 from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.data import Launch
 
 THREADS = 256
+WARP_ROW = 128  # the longest that one warp scans
+BLOCKS_A_MULTIPROCESSOR = 8
+
+
+def _parts(context: CodegenContext, rows: Expr, length: Expr) -> int:
+    """Returns the threads of a row. A free length is worth guards only if a block for each row takes several waves."""
+    is_crowded = context.guess(rows) > BLOCKS_A_MULTIPROCESSOR * context.options.target.multiprocessors
+    size = context.assumptions.size(length) if is_crowded else int(min(length.high, WARP_ROW + 1))
+    return 1 if is_small(size, SHORT_ROW) else 32 if is_small(size, WARP_ROW) else THREADS
 
 
 def emit(
@@ -25,8 +34,7 @@ def emit(
     row, column = variable("row", volume(extents[:-1])), variable("column", extents[-1])
     position = (*unflatten(row, extents[:-1]), column)
     place = Substitution(zip(variables, position, strict=True))
-    length = extents[-1].high
-    parts = 1 if length <= SHORT_ROW else 32 if length <= 128 else THREADS
+    parts = _parts(context, row.extent, column.extent)
 
     writer = KernelWriter(context)
     writer.define_constants(THREADS=THREADS, PARTS=parts)

@@ -8,6 +8,7 @@ import pytest
 import onnxgpu
 from onnxgpu.plan import arena
 from tests.support.graphs import assert_same, check, model_of, node, random
+from tests.support.launched import launched
 from tests.support.plans import plan_for
 from tests.support.tiles import implicit_gemms
 
@@ -143,6 +144,33 @@ def test_shape_arithmetic_and_constant_nodes_launch_nothing(device):
 def test_transposes(device, dtype, shape, order):
     feeds = {"x": random(*shape, dtype=dtype)}
     check(model_of([node("Transpose", "x", "y", perm=order)], feeds), feeds, device, 1e-30)
+
+
+@pytest.mark.parametrize(("dtype", "channels", "lanes"), [(np.float16, 32, 8), (np.float16, 12, 4), (np.float32, 8, 4)])
+def test_a_transpose_to_rows_of_an_odd_length_loads_whole_vectors(device, dtype, channels, lanes):
+    feeds = {"x": random(2, 75, channels, dtype=dtype)}
+    nodes = [node("Transpose", "x", "t", perm=[0, 2, 1]), node("Pad", "t pads", "y")]
+    model = model_of(nodes, feeds, {"pads": [0, 0, 1, 0, 0, 1]})
+    (launch,) = plan_for(model, feeds, "sm_90a").launches
+    assert f"load<{lanes}>" in launch.kernel.source and "load<1>" not in launch.kernel.source
+    check(model, feeds, device, 1e-30)
+
+
+@pytest.mark.parametrize(("rows", "lanes"), [(8, 1), (8192, 4)])
+def test_a_small_map_checks_one_index_in_each_thread(rows, lanes):
+    feeds = {"x": np.empty((rows, 64), np.float32), "at": np.empty((rows, 64), np.int64)}
+    (launch,) = plan_for(model_of([node("GatherElements", "x at", "y", axis=1)], feeds), feeds, "sm_90a").launches
+    assert f"store<{lanes}>" in launch.kernel.source
+
+
+@pytest.mark.parametrize(("length", "parts"), [(5, 1), (70, 32), (130, 256)])
+def test_a_scan_of_many_rows_suits_their_free_length(device, length, parts):
+    feeds = {"x": np.round(random(1100 if parts < 256 else 9, length) * 9).astype(np.int32)}
+    model = model_of([node("CumSum", "x axis", "y")], feeds, {"axis": 1}, free={"x": ["rows", "length"]})
+    with launched() as kernels, onnxgpu.Session(model, device=device, dynamic="x") as session:
+        for x in feeds["x"], np.tile(feeds["x"][:3], 9):
+            assert_same(session.run(None, {"x": x})[0], x.cumsum(1, dtype=np.int32))
+    assert any(f"PARTS = {parts};" in x.source for x in kernels)
 
 
 def test_a_fused_half_precision_value_equals_its_stored_copy(device):
