@@ -12,8 +12,9 @@ template <class T> struct Moments {
 
   static DEVICE Moments identity(const Arguments&) { return {}; }
 
-  DEVICE void add(int, T value, const Arguments&) {
-    if (part0[0] == 0) part1[0] = value;
+  // `place` counts a vector's values, so that only its first is tested.
+  DEVICE void add(int place, T value, const Arguments&) {
+    if (place == 0 && part0[0] == 0) part1[0] = value;
     const T offset = value - part1[0];
     part0[0] += 1, offsets += offset, part2[0] += offset * offset;
   }
@@ -30,7 +31,6 @@ template <class T> struct Moments {
   }
 
   DEVICE void merge(const Moments& other, const Arguments&) {
-    if (other.part0[0] == 0) return;
     const T count = part0[0] + other.part0[0], distance = other.part1[0] - part1[0];
     const T shift = part0[0] == 0 ? distance : distance * over_count(other.part0[0], count);
     part2[0] += other.part2[0] + shift * part0[0] * distance, part1[0] += shift, part0[0] = count;

@@ -11,8 +11,8 @@ import numpy as np
 from onnxgpu import Session
 from onnxgpu.codegen import backends
 from onnxgpu.codegen.backends.mma import decode
+from onnxgpu.codegen.shared_rows import held, tiling
 from onnxgpu.codegen.shared_rows import kernel as shared_rows
-from onnxgpu.codegen.shared_rows import tiling
 from onnxgpu.devices.toolchain.compilers import HostCompiler, Nvrtc
 from onnxgpu.devices.toolchain.wgmma_hazards import hazards
 from onnxgpu.inspection.planning import plan_to_first_cut
@@ -65,6 +65,7 @@ class Setting:
         if self.acts_large and self.tile_seed is not None:
             patches += [mock.patch.multiple(shared_rows, LONG_COLUMN=0, MOST_UNSPLIT_TURNS=0, MOST_TURNS=1, THREADS=32)]
             patches += [mock.patch.object(tiling, "THREADS", 32)]
+            patches += [mock.patch.multiple(held, MOST_THREADS=32, MOST_TURNS=self.tile_seed % 2 * 4, CLUSTER_COST=0)]
         patches.append(eager_folds())
         if self.tile_seed is not None:
             patches += [

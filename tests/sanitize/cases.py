@@ -263,11 +263,19 @@ def _scans_and_scatters():
 
 def _shared_rows():
     """Threads to spare, slots in several rows, and totals of two sizes through the same shared memory."""
-    norms = ((2, 37, 41, 80), 8, HALF), ((2, 5, 7, 12), 4)
     cases = [
-        Case("reduce (shared rows)", group_norm(*x)[0], {"x": random(*x[0], dtype=(*x, np.float32)[2])}) for x in norms
+        Case(f"reduce ({kind})", group_norm(*x)[0], {"x": random(*x[0], dtype=x[2])})
+        for kind, *x in (
+            ("shared rows", (1, 83, 79, 40), 4, HALF),
+            ("held rows", (2, 5, 7, 12), 4, np.float32),
+            ("held by a cluster", (2, 37, 41, 80), 8, HALF),
+        )
     ]
-    return [*cases, Case("reduce (shared rows)", *_one("ArgMax", random(3, 70_004), axis=1))]
+    return [
+        *cases,
+        Case("reduce (held by a cluster)", *_one("ArgMax", random(3, 70_004), axis=1)),
+        Case("reduce (shared rows)", *_one("ArgMax", random(2, 70_001), axis=1)),
+    ]
 
 
 def _stencils():

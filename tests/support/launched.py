@@ -47,6 +47,8 @@ VARIANTS = {
     "portable": ("attention", r"portable_attention"),
     "across threads": ("reduce", r"combine_parts<"),
     "shared rows": ("reduce", r"shared_rows"),
+    "held rows": ("reduce", r"held_rows"),
+    "held by a cluster": ("reduce", r"cluster_rows"),
     "quantised": ("recurrent", r"QUANTISED = true"),
     "resident": ("recurrent", r"recurrent_resident"),
     "exact": ("recurrent", r"IS_EXACT = true"),

@@ -10,21 +10,23 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxgpu.codegen import cpp
+from onnxgpu.codegen import cpp, spreading
 from onnxgpu.codegen.group import CodegenContext, Reduction, Storage, Store, reads_in
 from onnxgpu.codegen.lanes import Lanes
 from onnxgpu.codegen.pointwise import blocks_for
 from onnxgpu.codegen.rows import define_total, is_dot_product, is_weight, prefetch_weights
+from onnxgpu.codegen.shared_rows import held as held_rows
+from onnxgpu.codegen.shared_rows.invariants import hoist
 from onnxgpu.codegen.shared_rows.tiling import LONG_COLUMN, THREADS, Tiling, total_bytes
 from onnxgpu.codegen.shared_rows.variance import deviations_in, results_in
 from onnxgpu.codegen.structs import define_tile
 from onnxgpu.codegen.writer import Block, KernelWriter
 from onnxgpu.ir import scalar
 from onnxgpu.ir.dtypes import UINT32
-from onnxgpu.ir.expr import ONE, ZERO, Expr, held, variable
+from onnxgpu.ir.expr import ONE, Expr, held
 from onnxgpu.ir.sizes import is_small, volume
 from onnxgpu.ir.tensor import Combiner, Index
-from onnxgpu.ir.traverse import Substitution, walk
+from onnxgpu.ir.traverse import Substitution
 from onnxgpu.plan.data import Buffer, BufferKind, Launch
 
 BLOCKS_A_MULTIPROCESSOR = 4
@@ -69,17 +71,10 @@ def _totals(reductions: Sequence[Reduction], rows: Index, columns: Index) -> tup
 class _Kernels:
     def __init__(self, context: CodegenContext, tiling: Tiling, loop: Index, kind: BufferKind) -> None:
         self.context, self.tiling, self.kind, self.lanes = context, tiling, kind, Lanes(tiling.lanes)
-        channels, self.positions = tiling.channel.extent, tiling.position.extent
-        self.units = tiling.batch.extent * (channels // tiling.tile)  # a unit is the rows of one block
-        self.side = THREADS // (tiling.tile // tiling.lanes)  # the positions that a block takes at once
+        self.loop, self.positions, self.units = loop, tiling.position.extent, tiling.units
+        self.side = THREADS // tiling.vectors  # the positions that a block takes at once
         self.chunks = self._chunks()
-
-        def placing(channel: Expr, position: Expr) -> Substitution:
-            at = Substitution([(tiling.channel, channel), (tiling.position, position)])
-            return Substitution(zip(loop, at.all(tiling.coordinates), strict=True))
-
-        self.place = placing(self.lanes.spread("vector", channels)[1], tiling.position)
-        self.place_row = placing(variable("row", channels // tiling.group) * tiling.group, ZERO)
+        self.place, self.place_row = tiling.placing_elements(loop), tiling.placing_rows(loop)
         self._partials: dict[int, Storage] = {}
 
     def _chunks(self) -> Expr:
@@ -93,7 +88,7 @@ class _Kernels:
         return ONE if is_unsplit else scalar.maximum(to_fill, blocks_for(turns, MOST_TURNS))
 
     def _partials_of(self, body: Block, total: _Total, is_written: bool = False) -> str:
-        nbytes = self.units * (self.tiling.tile // self.tiling.group) * self.chunks * total.nbytes
+        nbytes = self.units * self.tiling.rows * self.chunks * total.nbytes
         storage = self._partials.setdefault(total.number, Storage(Buffer(self.kind, nbytes), UINT32, (ONE,)))
         body.writer.allow_for(nbytes)
         return body.writer.pointer(storage, is_written=is_written)
@@ -133,7 +128,7 @@ class _Kernels:
         body.line(f"Index {first} = own.has_positions() ? own.first() : {limit};")
         fetch(body)
         self._merge(body, merged)
-        self._hoist(body, values)
+        hoist(body, lanes, position, values)
         body.line("#pragma unroll 1")
         with body.nested(f"while ({first} < {limit})") as loop:
             with each(loop) as block:
@@ -141,20 +136,6 @@ class _Kernels:
                 yield block
             loop.line(f"{first} += {ahead} * {stride};")
             fetch(loop)
-
-    def _hoist(self, body: Block, values: Sequence[Expr]) -> None:
-        """Computes a row's statistics and parameters once. The compiler would divide and load at each position."""
-        position = self.tiling.position
-        moving = walk(values, lambda x: position in x.variables)
-        for x in dict.fromkeys(arg for user in moving for arg in user.args if position not in arg.variables):
-            is_loaded = any(read not in body.fetched for read in reads_in((x,)))
-            if not x.dtype.is_float or not (is_loaded or results_in((x,))):
-                continue
-            name = body.writer.fresh("of_row")
-            body.line(f"{cpp.value_type(x.dtype)} {name}[{self.lanes.count}];")
-            with self.lanes.loop(body, [x]) as lane:
-                lane.line(f"{name}[lane] = {lane.value(x)};")
-            body.remember(x, f"{name}[{'lane' if self.lanes.vary(x) else 0}]")
 
     def _stays_cached(self, read: Expr) -> bool:
         """Returns whether a read is of a few weights, which are not worth the registers to load them ahead."""
@@ -175,7 +156,8 @@ class _Kernels:
             body.line(f"own.clear(total{n});")
         with self._sweep(body, every_value, merged) as block, self.lanes.loop(block, every_value) as lane:
             for total, terms in zip(totals, values, strict=True):
-                lane.line(f"total{total.number}[{slot}].add(0, {', '.join(map(lane.value, terms))}, p);")
+                place = 0 if total.combiner else f"lane % {self.tiling.slot_lanes}"
+                lane.line(f"total{total.number}[{slot}].add({place}, {', '.join(map(lane.value, terms))}, p);")
         for total in totals:
             if total.combiner is None:
                 body.line(f"for (auto& moments : total{total.number}) moments.settle();")
@@ -193,7 +175,7 @@ class _Kernels:
         body.bound.update({x.attr: f"result{n}[{slot}].part{k}[0]" for k, x in enumerate(total.results)})
 
     def _store_elements(self, body: Block, elements: Sequence[Store], merged: Sequence[_Total]) -> None:
-        if elements := [store.placed(self.place) for store in elements]:
+        if elements := [self.tiling.placed(self.loop, store) for store in elements]:
             with self._sweep(body, [store.value for store in elements], merged) as block:
                 self.lanes.store(block, elements)
         else:
@@ -221,15 +203,9 @@ class _Kernels:
             KernelWriter(self.context),
             [*merged, *(x for each in passes for x in each)],
         )
-        chunk_blocks = self.chunks if passes or elements else ONE
-        define_tile(
-            writer,
-            THREADS=THREADS,
-            VECTORS=tiling.tile // tiling.lanes,
-            SLOTS=tiling.lanes // tiling.slot_lanes,
-            ROWS=tiling.tile // tiling.group,
-            TILES=int(tiling.channel.extent.attr) // tiling.tile,
-        )
+        is_first, chunk_blocks = not merged, self.chunks if passes or elements else ONE
+        entry_bytes = THREADS * tiling.slots * max((x.nbytes for each in passes for x in each), default=0)
+        define_tile(writer, THREADS=THREADS, **tiling.constants)
         writer.text.line('#include "shared_rows.cuh"')
         for total in totals:
             if total.combiner is None:
@@ -248,18 +224,27 @@ class _Kernels:
             for total in totals:
                 body.line(f"SHARED Total{total.number} rows{total.number}[Tile::ROWS];")
             if passes:
-                words = max(x.nbytes for each in passes for x in each) // 4
-                body.line(f"alignas(16) SHARED uint32 entries[Tile::THREADS * Tile::SLOTS * {words}];")
+                body.line(f"alignas(16) SHARED uint32 entries[{entry_bytes // 4}];")
             for each in passes:
                 self._reduce(body, each, merged)
                 merged = ()
             self._store_elements(body, elements, merged)
             self._store_rows(body, totals, rows)
         writer.allow_for(blocks := self.units * chunk_blocks)
-        guess = self.context.guess
-        count, length = guess(self.units) * tiling.tile // tiling.group, guess(self.positions) * tiling.group
-        detail = f"{count} rows of {length}, {len(totals)} reduction(s), {guess(self.chunks)} block(s) a row"
-        return writer.launch("reduce", blocks, THREADS, synchronises=True, detail=detail)
+        detail = f"{tiling.describe(self.context, len(totals))}, {self.context.guess(self.chunks)} block(s) a row"
+        # Once the first launch is spread out, later ones find equal room everywhere.
+        reserved = spreading.reserved_bytes(self.context.options.target, blocks, entry_bytes) if is_first else 0
+        return writer.launch("reduce", blocks, THREADS, synchronises=True, shared_bytes=reserved, detail=detail)
+
+
+def _in_chunks(
+    kernels: _Kernels, totals: Sequence[_Total], row_stores: Sequence[Store], element_stores: Sequence[Store]
+) -> list[Launch]:
+    passes = [[x for x in totals if x.level == level] for level in range(1 + max(x.level for x in totals))]
+    if kernels.chunks is ONE:
+        return [kernels.launch((), passes, row_stores, element_stores)]
+    launches = [kernels.launch([x for x in totals if x.level < n], [each], (), ()) for n, each in enumerate(passes)]
+    return [*launches, kernels.launch(totals, (), row_stores, element_stores)]
 
 
 def emit(
@@ -273,14 +258,12 @@ def emit(
     kind: BufferKind,
 ) -> list[Launch]:
     """Returns the launches of the reductions and of the stores that follow. `kind` is that of the chunks' totals."""
-    kernels, (totals, known) = _Kernels(context, tiling, (*rows, *columns), kind), _totals(reductions, rows, columns)
-    stores = [[x.placed(known) for x in each] for each in (row_stores, element_stores)]
-    passes = [[x for x in totals if x.level == level] for level in range(1 + max(x.level for x in totals))]
-    if kernels.chunks is ONE:
-        launches = [kernels.launch((), passes, *stores)]
+    if launch := held_rows.emit(context, tiling, (*rows, *columns), reductions, row_stores, element_stores):
+        launches = [launch]
     else:
-        launches = [kernels.launch([x for x in totals if x.level < n], [each], (), ()) for n, each in enumerate(passes)]
-        launches.append(kernels.launch(totals, (), *stores))
+        totals, known = _totals(reductions, rows, columns)
+        stores = [[x.placed(known) for x in each] for each in (row_stores, element_stores)]
+        launches = _in_chunks(_Kernels(context, tiling, (*rows, *columns), kind), totals, *stores)
     if products := sum(map(is_dot_product, reductions)):
         launches[0].flops = volume(x.extent for x in (*rows, *columns)) * (2 * products)
     return launches

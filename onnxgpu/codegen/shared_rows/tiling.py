@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxgpu.codegen.group import CodegenContext, Reduction
+from onnxgpu.codegen.group import CodegenContext, Reduction, Store, reads_in
 from onnxgpu.codegen.lanes import Lanes, widest
 from onnxgpu.codegen.rows import SHORT_ROW
 from onnxgpu.codegen.shared_rows.variance import deviations_in
@@ -36,11 +36,67 @@ class Tiling:
     group: int
     lanes: int
     tile: int  # the channels of a block
+    orders: tuple[Index, ...]  # like the coordinates, for each way of going through a row
 
     @property
     def slot_lanes(self) -> int:
         """How many adjacent lanes always lie in one row."""
         return math.gcd(self.lanes, self.group)
+
+    @property
+    def slots(self) -> int:
+        return self.lanes // self.slot_lanes
+
+    @property
+    def vectors(self) -> int:
+        return self.tile // self.lanes
+
+    @property
+    def rows(self) -> int:
+        return self.tile // self.group
+
+    @property
+    def units(self) -> Expr:
+        """The tiles of all batches. A block takes the rows of one."""
+        return self.batch.extent * (self.channel.extent // self.tile)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """What a kernel's `Tile` says of the tiling."""
+        tiles = int(self.channel.extent.attr) // self.tile
+        return {"VECTORS": self.vectors, "SLOTS": self.slots, "ROWS": self.rows, "TILES": tiles}
+
+    def _placing(self, loop: Index, coordinates: Index, channel: Expr, position: Expr) -> Substitution:
+        at = Substitution([(self.channel, channel), (self.position, position)])
+        return Substitution(zip(loop, at.all(coordinates), strict=True))
+
+    def placing_elements(self, loop: Index, order: Index | None = None) -> Substitution:
+        """Returns the substitution that writes the loop in terms of the batch, the position, `vector` and the lane."""
+        channel = Lanes(self.lanes).spread("vector", self.channel.extent)[1]
+        return self._placing(loop, order or self.coordinates, channel, self.position)
+
+    def placed(self, loop: Index, store: Store) -> Store:
+        """Returns a store of elements, in the order with the fewest scattered accesses.
+
+        It needs only its row's totals, and one that follows a transpose counts the row's elements in another order.
+        """
+        lanes = Lanes(self.lanes)
+
+        def scattered(x: Store) -> int:
+            return (lanes.start_of(x.offset) is None) + sum(not lanes.access(read) for read in reads_in((x.value,)))
+
+        if not scattered(first := store.placed(self.placing_elements(loop))):
+            return first
+        return min((first, *(store.placed(self.placing_elements(loop, x)) for x in self.orders)), key=scattered)
+
+    def placing_rows(self, loop: Index) -> Substitution:
+        """Returns the substitution that writes the loop's rows in terms of the batch and `row`."""
+        channel = variable("row", self.channel.extent // self.group) * self.group
+        return self._placing(loop, self.coordinates, channel, ZERO)
+
+    def describe(self, context: CodegenContext, reductions: int) -> str:
+        count, length = context.guess(self.units) * self.rows, context.guess(self.position.extent) * self.group
+        return f"{count} rows of {length}, {reductions} reduction(s)"
 
 
 def _extents(variables: Iterable[Expr]) -> list[Expr]:
@@ -86,12 +142,23 @@ class _Finder:
         unit = math.lcm(lanes, group)
         tiles = [n for n in range(unit, min(channels, lanes * THREADS // 2) + 1, unit) if channels % n == 0]
         rows = dict(zip(others, unflatten(batch, _extents(others)), strict=True)) | {row: channel // group}
-        for column in (channel % group * pixels + position, position * group + channel % group) if tiles else ():
-            coordinates = (*(rows[x] for x in self.rows), *unflatten(column, _extents(self.columns)))
-            if self._is_contiguous(coordinates, channel):
-                tile = next((n for n in tiles if n * self.itemsize >= RUN_BYTES), tiles[-1])
-                return Tiling(batch, position, channel, coordinates, group, lanes, tile)
-        return None
+        orders = tuple(
+            (*(rows[x] for x in self.rows), *unflatten(column, _extents(self.columns)))
+            for column in ((channel % group * pixels + position, position * group + channel % group) if tiles else ())
+        )
+        if (coordinates := next((x for x in orders if self._is_contiguous(x, channel)), None)) is None:
+            return None
+        tile = next((n for n in tiles if n * self.itemsize >= RUN_BYTES), tiles[-1])
+        return Tiling(batch, position, channel, coordinates, group, lanes, tile, orders)
+
+    def has_long_runs(self) -> bool:
+        """Returns whether each row, in the columns' own order, is made of contiguous runs of whole sectors."""
+        run = RUN_BYTES // self.itemsize
+        if (runs := algebra.exact_quotient(self.length, index(run))) is None:
+            return False
+        within = variable("channel", index(run))
+        columns = unflatten(variable("position", runs) * run + within, _extents(self.columns))
+        return self._is_contiguous((*self.rows, *columns), within)
 
     def _orders(self, item: Expr) -> Iterator[Index]:
         """Yields the columns of a row's `item`th element: as their strides suggest, and with channels innermost."""
@@ -109,11 +176,12 @@ class _Finder:
         rows, lanes = unflatten(batch, _extents(self.rows)), widest(self.length, self.itemsize)
         while True:
             position, channel = Lanes(lanes).spread("position", self.length)[0], variable("channel", index(lanes))
-            orders = [(*rows, *columns) for columns in self._orders(position * lanes + channel)]
+            orders = tuple((*rows, *columns) for columns in self._orders(position * lanes + channel))
             found = [x for x in orders if self._is_contiguous(x, channel)]
             if found or lanes == 1:
                 coordinates = (found or orders)[0]
-                return Tiling(batch, position, channel, coordinates, lanes, lanes, lanes), coordinates != orders[0]
+                tiling = Tiling(batch, position, channel, coordinates, lanes, lanes, lanes, orders)
+                return tiling, coordinates != orders[0]
             lanes //= 2
 
 
@@ -130,6 +198,8 @@ def find(
     if not (is_norm or (has_few_rows and length.high > LONG_COLUMN)):
         return None
     finder = _Finder(context, rows, columns, context.main_read(reductions[0].values), inputs)
+    if length.high <= LONG_COLUMN and finder.has_long_runs():
+        return None
     tiling = finder.in_groups()
     if tiling is not None and ((is_norm and tiling.group > 1) or (has_few_rows and not is_small(size, LONG_COLUMN))):
         return tiling

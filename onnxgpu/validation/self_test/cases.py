@@ -228,6 +228,8 @@ def _rows_and_elements() -> Iterator[Case]:
     nodes = [_node("Transpose", "x", "t", perm=[0, 3, 1, 2]), _node("GroupNormalization", "t gain gain", num_groups=8)]
     images, gain = _floats("x", 2, 37, 41, 80, dtype=HALF), _floats("gain", 80, dtype=HALF)
     yield _case("group norm", nodes, images, gain, _ELEVEN_BITS)
+    yield _case("group norm, small", nodes, _floats("x", 2, 7, 9, 80, dtype=HALF), gain, _ELEVEN_BITS)
+    yield _case("group norm, long rows", nodes, _floats("x", 1, 83, 79, 80, dtype=HALF), gain, _ELEVEN_BITS)
     yield _case("scan", [_node("CumSum", "x axis")], _floats("x", 3, 7000), {"axis": 1})
     where = _integers("where", 300, 1, dtype=np.int64, high=7)
     feeds = _floats("x", 7, 3) | where | _floats("new", 300, 3)
