@@ -82,6 +82,7 @@ def _products(tier, depth=203, small_depth=21):
         Case(unaligned, *linear(70, 72, 131, np.float32), options),
         Case(f"{tier} (free sizes)", *free, options | {"dynamic": ["x"]}),
         Case(tier, *_one("MatMul", *inputs), options),
+        Case(unaligned.replace("unaligned rows", "planar"), *convolution((2, 16, 9, 7), 75, (1, 1), HALF), options),
     ]
 
 
@@ -91,7 +92,6 @@ def _wgmma_variants():
     return [
         Case("wgmma (N-major)", *inputs, tile=WgmmaTile(2, 1, 64, blocks_per_sm=2)),
         Case("wgmma (im2col), wgmma (tf32)", *uneven, tile=WgmmaTile(1, 1, 64, blocks_per_sm=2)),
-        Case("wgmma (planar)", *convolution((2, 16, 9, 7), 75, (1, 1), HALF)),
         Case("wgmma (im2col)", *convolution((1, 3, 21, 19), 24, (7, 7), HALF, strides=[2, 2], pads=[3] * 4)),
     ]
 
