@@ -9,6 +9,7 @@ from onnxgpu.codegen.epilogue import UNALIGNED_STAGING_BYTES
 _RESERVED_BYTES = 1024 + 1024 + 256  # the system's share of a block, the ring's alignment, and the barriers
 _MULTIPROCESSOR_BYTES = 228 * 1024
 _FEWEST_STEPS_OF_A_LONG_SPLIT = 20
+_FEWEST_MULTICAST_STEPS = {160: 32, 224: 16}  # by the odd widths, whose estimates no measurement has fitted
 MOST_SHORT_WORK = 5e9  # rows times columns times bytes of K: about 7 microseconds of the tensor cores
 
 
@@ -124,7 +125,8 @@ class Tile:
         if self in _LONG and not (has_long_splits and work.lanes <= 8 and not work.run_steps):
             return False
         if self.multicast:  # keeping two blocks in step pays only in long, plain GEMMs that fill the device
-            is_long = work.steps >= 8 and work.lanes > 1 and self.count(work) > multiprocessors * 0.9
+            is_long = work.steps >= _FEWEST_MULTICAST_STEPS.get(self.columns, 8) and work.lanes > 1
+            is_long = is_long and self.count(work) > multiprocessors * 0.9
             return is_long and work.b_is_packed and not work.uses_im2col and work.rows > self.rows
         if self.split_k > 1:
             is_allowed = work.b_is_packed and work.lanes > 1 and work.has_fixed_k and work.steps >= self.split_k
@@ -153,7 +155,9 @@ def _tiles() -> list[Tile]:
         for multicast in (False, True)
         if not multicast or slabs * n * (2 - ping_pong) >= 192
     ]
-    return small + medium + large + [Tile(2, 1, 160), Tile(3, 1, 192)]  # for results that the others cover badly
+    # These are for results that the others cover badly.
+    odd = [Tile(2, 1, 160), Tile(3, 1, 192), *(Tile(2, 1, n, multicast=True) for n in (160, 224))]
+    return small + medium + large + odd
 
 
 # Small tiles with a multiprocessor's whole shared memory, which holds most of their operands at once.
