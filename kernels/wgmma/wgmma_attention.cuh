@@ -1,7 +1,8 @@
 // Fused attention on Hopper's wgmma, for 16-bit operands. Each of a block's warpgroups takes 64 queries of one head,
 // and all go through the keys KEYS at a time with an online softmax. Operands come by cp.async, which needs no tensor map.
 //
-// Tile has the constants and two instructions, multiply_keys() and multiply_values(). The rest is as in mma_attention.cuh.
+// Tile has the constants and two instructions, multiply_keys() and multiply_values(). Its reuse() replaces what the score
+// would load anew in every step by the first step's values. The rest is as in mma_attention.cuh.
 #pragma once
 #include "attention_fragments.cuh"
 #include "hopper.cuh"
@@ -112,6 +113,13 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
     const float minus_infinity = FragmentSoftmax::minus_infinity();
     float outputs[N / 2] = {};
     RunningSoftmax<2> softmax;
+    typename Score::ScoreValues at_first[2][OWN_KEYS / Score::LANES];
+    if constexpr (Tile::REUSES) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+#pragma unroll
+        for (int i = 0; i < OWN_KEYS; i += Score::LANES) at_first[r][i / Score::LANES] = score.fetch_scores(batch, live_row(r), own_key(i) / Score::LANES);
+    }
     int stage = 0;
 #pragma unroll 1
     for (Index first = 0; first < keys; first += KEYS, stage = (stage + 1) % STAGES) {
@@ -123,7 +131,10 @@ template <class Tile, class Operands, class Score, class Epilogue> struct WgmmaA
 #pragma unroll
       for (int r = 0; r < 2; ++r)
 #pragma unroll
-        for (int i = 0; i < OWN_KEYS; i += Score::LANES) fetched[r][i / Score::LANES] = score.fetch_scores(batch, live_row(r), key_vector(i));
+        for (int i = 0; i < OWN_KEYS; i += Score::LANES) {
+          fetched[r][i / Score::LANES] = score.fetch_scores(batch, live_row(r), key_vector(i));
+          if constexpr (Tile::REUSES) Tile::reuse(fetched[r][i / Score::LANES], at_first[r][i / Score::LANES]);
+        }
 
       wait_for_copies<AHEAD - 1>();
       publish_to_wgmma();

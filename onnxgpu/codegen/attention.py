@@ -24,7 +24,7 @@ from onnxgpu.ir import algebra, scalar
 from onnxgpu.ir.expr import FALSE, TRUE, Expr, held
 from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Index, Tensor, variables_for
-from onnxgpu.ir.traverse import rebuild, substitute
+from onnxgpu.ir.traverse import Substitution, rebuild, substitute
 
 PRODUCTS = "products"  # the name of the placeholder for a query's product with a key
 LARGEST_HEAD = 512
@@ -143,7 +143,7 @@ class Score:
         dividing = min(most_lanes, widest(k.extents[-1], 1))
         for lanes in most_lanes if may_overhang else dividing, dividing:
             self.problem, self.lanes = problem, Lanes(lanes)
-            self._key = self.lanes.spread("n", k.extents[-1])[1]
+            self._vector, self._key = self.lanes.spread("n", k.extents[-1])
             position = (*problem.batch_position, problem.row, self._key + first_key)
             self.value = substitute(score, score_variables(q, k), position)
             self.reads = self.lanes.fetchable((self.value,))
@@ -175,6 +175,11 @@ class Score:
             * (1 if read.variables.isdisjoint(self._key.variables) else keys / self.lanes.count)
             for read in self.reads
         )
+
+    def periodic_reads(self, keys: int) -> list[int]:
+        """Returns the numbers of the reads that repeat after so many keys, as a bias by an image's columns may."""
+        later = Substitution(((self._vector, self._vector + keys // self.lanes.count),))
+        return [i for i, x in enumerate(self.reads) if self._vector in x.variables and later(x) is x]
 
     @property
     def zeroed_rows(self) -> dict[str, bool]:

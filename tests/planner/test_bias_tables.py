@@ -72,3 +72,23 @@ def test_a_ragged_mask_of_any_length_is_copied_if_many_scores_share_it(device, m
     model, feeds = with_bias([], {}, free, mask=random(TOKENS, TOKENS, dtype=HALF))
     assert check(model, feeds, device, 6e-3, dynamic=["n"]).launches == 2
     assert fetched_by(plan_for(model, feeds, "sm_90a", dynamic=["n"]).launches[-1]) == [["8"], []]
+
+
+def by_rows_and_columns(width, height=6):
+    """SAM's: each query has a term for each row of keys, and one for each column."""
+    feeds = heads(1, 2, 70, height * width, 16, HALF)
+    feeds |= {"rows": random(1, 2, 70, height, 1, dtype=HALF), "columns": random(1, 2, 70, 1, width, dtype=HALF)}
+    nodes = [node("Add", "rows columns", "grid"), node("Reshape", "grid flat", "bias")]
+    nodes.append(node("Attention", "q k v bias", "y"))
+    return model_of(nodes, feeds, {"flat": np.int64([1, 2, 70, -1])}, opset=23), feeds
+
+
+@pytest.mark.parametrize(("width", "height", "reuses"), [(32, 6, True), (96, 2, False), (32, 5, False)])
+def test_what_every_step_would_load_again_is_loaded_once(device, width, height, reuses):
+    model, feeds = by_rows_and_columns(width, height)
+    assert check(model, feeds, device, 6e-3).launches == 1
+    assert ("REUSES = true" in plan_for(model, feeds, "sm_90a").launches[0].kernel.source) == reuses
+
+
+def test_the_rows_of_a_constant_table_start_on_cache_lines():
+    assert "m * 64" in plan_for(*transposed(), "sm_90a").launches[0].kernel.source.partition("fetch_scores(")[2]

@@ -20,6 +20,7 @@ from tests.ops.microsoft.test_experts import layer_of_experts
 from tests.ops.ml import forests
 from tests.ops.ml import support as classical
 from tests.planner.test_attention import heads, masked_attention
+from tests.planner.test_bias_tables import by_rows_and_columns
 from tests.planner.test_column_pairs import gated, turned
 from tests.planner.test_conditioning import conditioned
 from tests.planner.test_folded_norms import perceptrons
@@ -213,6 +214,7 @@ def _wgmma_attentions():
     """More keys than the stages hold, so that the ring wraps."""
     tiles = WgmmaAttentionTile(2, 64, 4, True), WgmmaAttentionTile(1, 64, 2, False)
     cases = [Case("attention (wgmma)", *_attention(1, 2, 70, 333, 64), tile=tile) for tile in tiles]
+    cases.append(Case("attention (wgmma)", *by_rows_and_columns(32), tile=tiles[1]))
     partial = [Case("attention (wgmma)", *_attention(1, 2, 70, 37, size), tile=tiles[1]) for size in (61, 30)]
     return [*cases, *partial]  # with partial chunks, and with rows that are aligned only to words
 

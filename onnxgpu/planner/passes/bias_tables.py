@@ -22,6 +22,7 @@ from onnxgpu.planner.segment_graph import SegmentGraph
 
 FEWEST_SHARERS, FEWEST_SCORES = 4, 1 << 21  # that repay a copy in every run
 MOST_GATHERED = 1 << 24  # elements in a table that is larger than its source
+LINE_BYTES = 128  # on which a constant table's rows start, so that a step's keys take as few lines as can be
 MOST_LOADS, MOST_DEPTH = 6, 24  # of a bias that is written out in the score
 
 
@@ -68,7 +69,9 @@ class _Tables:
             def element(*point: Expr) -> Expr:
                 return substitute(value, axes, (*point[:-1], scalar.minimum(point[-1], keys - 1)))
 
-            self.known[name] = stored(generate((*rows, ceil_div(keys, MOST_LANES) * MOST_LANES), element), Layout())
+            table = generate((*rows, ceil_div(keys, MOST_LANES) * MOST_LANES), element)
+            is_wide = table.is_constant and table.extents[-1].is_const and table.extents[-1].attr > LINE_BYTES // 4
+            self.known[name] = stored(table, Layout(-1, LINE_BYTES) if is_wide else Layout())
         return self.known[name][[position[x] for x in axes]]
 
     def _of_constant(self, value: Expr, kept: Mapping[Expr, Expr]) -> Expr | None:

@@ -57,7 +57,7 @@ def gated_product(b):
 def long_attention(b):
     """Enough queries for wgmma, and keys for several steps and for a key range."""
     heads, size = b.random.choice([1, 4]), b.random.choice([8, 8, 10, 24])
-    queries, lengths = b.random.choice([33, 49, 70, 140]), (49, 64, 132, 264, 301)
+    queries, lengths = b.random.choice([33, 49, 70, 140]), (49, 64, 132, 192, 264, 301)
     keys = b.some_free_size(lengths) if b.free_size and b.chance(0.5) else b.random.choice(lengths)
     query, key, value = (b.fresh([1, heads, n, size], is_weight=False) for n in (queries, keys, keys))
     scores = _scores(b, query, key)
@@ -68,10 +68,12 @@ def long_attention(b):
 
 
 def _by_distance(b, heads, queries, keys):
-    """A window, or a bias that is gathered from a table or from activations."""
+    """A window, or a bias that repeats, or is gathered from a table or from activations."""
     distances = np.arange(keys) - np.arange(queries)[:, None]
     near, offset = b.random.choice([9, 70, 200]), b.random.randint(0, keys - queries) if keys > queries else 0
-    match b.random.choice(["window", "table", "activations"]):
+    match b.random.choice(["window", "table", "activations", *["columns"] * 3 * (keys % 16 == 0)]):
+        case "columns":
+            return _inner(b, "Tile", b.fresh([heads, queries, 16], is_weight=False), b.constant([1, 1, keys // 16]))
         case "window":
             return b.constant(np.where(abs(distances - offset) < near + max(queries - keys, 0), 0, -np.inf), b.float)
         case "table":

@@ -67,9 +67,13 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
         stages = -(-int(min(self.keys.high, tile.stages * tile.keys)) // tile.keys)
         return 128 * (tile.rows * key_panels + stages * tile.keys * (key_panels + value_panels)) + _PANEL_ALIGNMENT
 
+    def _reused(self, tile: Tile) -> list[int]:
+        """Returns the score's reads that are the same in every step. The L2 cache would bound their loads."""
+        return self.score.periodic_reads(tile.keys) if self.divides_keys(tile.keys) and not self.key_range else []
+
     def _blocks_per_sm(self, tile: Tile) -> int:
         """Returns how many blocks fit on a multiprocessor, which may be none."""
-        held = tile.keys / 4 * tile.overlaps + self.score.registers(2, tile.keys // 4)
+        held = tile.keys / 4 * (tile.overlaps or bool(self._reused(tile))) + self.score.registers(2, tile.keys // 4)
         registers = (self.padded_columns + tile.keys) // 2 + int(max(held, 8)) + _OTHER_REGISTERS
         memory = self.context.options.target.shared_memory + _RESERVED_FOR_A_BLOCK
         by_memory = memory // (self._shared_bytes(tile) + _RESERVED_FOR_A_BLOCK)
@@ -120,6 +124,7 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
             return self._with_tma.launch(tile)
         writer, element = KernelWriter(self.context), self.product.element
         writer.text.line('#include "hopper.cuh"')
+        reused = self._reused(tile)
         with define_struct(
             writer,
             "Tile",
@@ -129,7 +134,10 @@ class WgmmaAttention(ChunkedAttention[Tile | tma_attention.Tile]):
             OVERLAPS=tile.overlaps,
             COPIES_WORDS=self._copies_words(),
             DIVIDES_KEYS=self.divides_keys(tile.keys),
+            REUSES=bool(reused),
         ) as struct:
+            copies = "".join(f" values.item{i} = first.item{i};" for i in reused)
+            struct.line(f"template <class T> static DEVICE void reuse(T& values, const T& first) {{{copies} }}")
             write_instruction(struct, "multiply_keys", element, tile.keys, False)
             write_instruction(struct, "multiply_values", element, self.padded_columns, True, a_is_in_registers=True)
         self.write_parts(writer)
