@@ -23,7 +23,7 @@ from onnxgpu.plan.data import Launch
 
 SHORT_ROW = 16  # one thread takes a row this short, whatever its stride
 CACHE_BYTES = 320  # of registers a thread, to read a row once for all passes
-LIGHT_CACHE_BYTES = 144  # up to which 64 registers suffice
+LIGHT_CACHE_BYTES = 192  # up to which 64 registers suffice
 _LIGHT_THREADS = 1024  # that then fit a multiprocessor
 UNROLLED_STEPS = 32
 LINE_BYTES = 128
