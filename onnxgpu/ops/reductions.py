@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, scalar, views
-from onnxgpu.ir.dtypes import FLOAT64, INT64, UINT64
+from onnxgpu.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT64
 from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Index, Map, Reduce, Tensor
@@ -45,6 +45,14 @@ def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _exact_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Returns the mean. Integers are summed in 64 bits, since their mean fits where their sum may not."""
     return mean(x if x.dtype.is_float else views.cast(x, UINT64 if x.dtype.kind == "uint" else INT64), axes)
+
+
+def _extreme(name: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Returns the max or the min. Exporters write any and all with flags in int64, which compares slowly."""
+    value = x.primitive.value if isinstance(x.primitive, Map) and x.dtype is INT64 and not x.is_empty else None
+    if value is not None and value.op == "cast" and value.args[0].dtype is BOOL:
+        return views.cast(reduce_axes(name, views.cast(x, INT32), axes), INT64)
+    return reduce_axes(name, x, axes)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -107,8 +115,8 @@ def _register(name: str, reducer: Reducer) -> None:
 
 _register("ReduceSum", lambda x, axes: reduce_axes("add", x, axes))
 _register("ReduceProd", lambda x, axes: reduce_axes("mul", x, axes))
-_register("ReduceMax", lambda x, axes: reduce_axes("max", x, axes))
-_register("ReduceMin", lambda x, axes: reduce_axes("min", x, axes))
+_register("ReduceMax", lambda x, axes: _extreme("max", x, axes))
+_register("ReduceMin", lambda x, axes: _extreme("min", x, axes))
 _register("ReduceMean", _exact_mean)
 _register("ReduceSumSquare", sum_of_squares)
 _register("ReduceL1", lambda x, axes: reduce_axes("add", _applied("abs", x), axes))

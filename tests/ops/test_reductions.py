@@ -1,10 +1,12 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from onnxgpu.validation.reference import evaluate_with_onnxruntime
 from tests.ops.lone_node import Fixed, agrees, either, ints, plans_for_sizes, refuses, run
 from tests.support.graphs import check, model_of, node, random
+from tests.support.plans import plan_for
 
 NAN, INF = np.nan, np.inf
 NAMES = [
@@ -109,3 +111,13 @@ def test_wrong_nodes_are_refused(device):
     refuses(device, "has the type bool", "ReduceSum", np.ones(2, bool))
     refuses(device, "no element", "ArgMax", random(0, 2))
     refuses(device, "out of range", "ArgMax", random(2), axis=1)
+
+
+@pytest.mark.parametrize("length", [0, 70])
+def test_flags_in_int64_are_compared_in_32_bits(device, length):
+    feeds = {"x": random(3, length) > np.float32([[-9], [0], [9]])}
+    nodes = [node("Cast", "x", "flags", to=onnx.TensorProto.INT64)]
+    nodes += [node("ReduceMax", "flags axes", "any"), node("ReduceMin", "flags axes", "all")]
+    model = model_of(nodes, feeds, {"axes": [1]}, "any all")
+    check(model, feeds, device)
+    assert not any("int64 part0" in x.kernel.source for x in plan_for(model, feeds, "sm_90a").launches)
