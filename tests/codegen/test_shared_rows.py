@@ -108,7 +108,7 @@ def test_a_group_norm_that_fits_the_registers_takes_one_launch(device, hopper, n
     x = random(*shape, dtype=dtype) + dtype(3)
     with launched() as kernels, onnxgpu.Session(model, device=device) as session:
         assert_same(session.run(None, {"x": x})[0], expected(x), 1e-9 if dtype is np.float64 else None)
-    (kernel,) = (x for x in kernels if x.family != "copy")
+    (kernel,) = (x for x in kernels if x.family == "reduce")
     assert "HeldRows" in kernel.source and (device != "host" or kernel.cluster == cluster)
 
 

@@ -165,7 +165,7 @@ def test_a_small_map_checks_one_index_in_each_thread(rows, lanes):
 
 @pytest.mark.parametrize(("length", "parts"), [(5, 1), (70, 32), (130, 256)])
 def test_a_scan_of_many_rows_suits_their_free_length(device, length, parts):
-    feeds = {"x": np.round(random(1100 if parts < 256 else 9, length) * 9).astype(np.int32)}
+    feeds = {"x": np.round(random(1400 if parts < 256 else 9, length) * 9).astype(np.int32)}
     model = model_of([node("CumSum", "x axis", "y")], feeds, {"axis": 1}, free={"x": ["rows", "length"]})
     with launched() as kernels, onnxgpu.Session(model, device=device, dynamic="x") as session:
         for x in feeds["x"], np.tile(feeds["x"][:3], 9):

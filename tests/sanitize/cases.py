@@ -263,20 +263,23 @@ def _scans_and_scatters():
     ]
 
 
+def _group_norm(shape, groups, dtype):
+    return group_norm(shape, groups, dtype)[0], {"x": random(*shape, dtype=dtype)}
+
+
 def _shared_rows():
     """Threads to spare, slots in several rows, and totals of two sizes through the same shared memory."""
-    cases = [
-        Case(f"reduce ({kind})", group_norm(*x)[0], {"x": random(*x[0], dtype=x[2])})
-        for kind, *x in (
-            ("shared rows", (1, 83, 79, 40), 4, HALF),
-            ("held rows", (2, 5, 7, 12), 4, np.float32),
-            ("held by a cluster", (2, 37, 41, 80), 8, HALF),
-        )
-    ]
     return [
-        *cases,
-        Case("reduce (held by a cluster)", *_one("ArgMax", random(3, 70_004), axis=1)),
+        Case("reduce (shared rows)", *_group_norm((1, 83, 79, 40), 4, HALF)),
+        Case("reduce (held rows)", *_group_norm((2, 5, 7, 12), 4, np.float32)),
         Case("reduce (shared rows)", *_one("ArgMax", random(2, 70_001), axis=1)),
+    ]
+
+
+def _cluster_rows():
+    return [
+        Case("reduce (held by a cluster)", *_group_norm((2, 37, 41, 80), 8, HALF)),
+        Case("reduce (held by a cluster)", *_one("ArgMax", random(3, 70_004), axis=1)),
     ]
 
 
@@ -424,6 +427,7 @@ GROUPS = {
     "sorts": _sorts,
     "scans": _scans_and_scatters,
     "shared-rows": _shared_rows,
+    "cluster-rows": _cluster_rows,
     "stencils": _stencils,
     "direct": _direct_convolutions,
     "wgmma-direct": _direct_on_warpgroups,

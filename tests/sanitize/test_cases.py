@@ -102,8 +102,8 @@ def test_these_kernels_read_only_what_is_written(device, tensor_cores, group):
                 run_case(case, device)
 
 
-@pytest.mark.parametrize("group", [x for x in GROUPS if "wgmma" in x])
-def test_the_wgmma_kernels_read_only_what_is_written(device, hopper, group):
+@pytest.mark.parametrize("group", [x for x in GROUPS if "wgmma" in x or "cluster" in x])
+def test_hoppers_kernels_read_only_what_is_written(device, hopper, group):
     require(device, "wgmma")
     with poisoned():
         for case in GROUPS[group]():
