@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -24,9 +25,13 @@ def prompt_interrupts() -> Iterator[None]:
     earlier = signal.set_wakeup_fd(writing.fileno())
     has_ended = threading.Event()
     threading.Thread(target=_watch, args=(reading, has_ended), daemon=True).start()
+    # Python prints an interrupt that lands in a finalizer, and goes on. The watcher still ends the command.
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if lost.exc_type is KeyboardInterrupt else report(lost)
     try:
         yield
     finally:
+        sys.unraisablehook = report
         signal.set_wakeup_fd(earlier)
         writing.close()
         has_ended.set()

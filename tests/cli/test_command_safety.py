@@ -151,9 +151,22 @@ def run(*_):
     hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
 onnxgpu.Session.run = run
 """
+IN_A_FINALIZER = """
+import onnxgpu, time
+class Slow:
+    def __del__(self):
+        print("working", flush=True)
+        time.sleep(60)
+def run(*_):
+    Slow()
+    time.sleep(60)
+onnxgpu.Session.run = run
+"""
 
 
-@pytest.mark.parametrize("plugin", [ENDLESS_LOOP, STUCK_IN_NATIVE_CODE], ids=["loop", "native"])
+@pytest.mark.parametrize(
+    "plugin", [ENDLESS_LOOP, STUCK_IN_NATIVE_CODE, IN_A_FINALIZER], ids=["loop", "native", "finalizer"]
+)
 def test_ctrl_c_ends_a_command_promptly(plugin, tmp_path, device):
     body = subgraph([node("Neg", "v", "w")], "i go v", "go w")
     onnx.save(model([node("Loop", "- - x", "y", body=body)], {"x": tensor(shape=[3])}), tmp_path / "m.onnx")
@@ -174,6 +187,6 @@ def test_ctrl_c_ends_a_command_promptly(plugin, tmp_path, device):
             _, errors = process.communicate(timeout=5)
         finally:
             process.kill()
-    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert (process.returncode, "Traceback" in errors) == (130, False), errors
     assert errors.splitlines().count("interrupted") == 1
     assert not (tmp_path / "out.npz").exists()
