@@ -37,8 +37,8 @@ class Workload:
 
     @property
     def is_short(self) -> bool:
-        """Whether it has results of 16 or 32 bits, and so little work that its start and end take much of the time."""
-        return self.lanes in (4, 8) and not self.run_steps and self.size < MOST_SHORT_WORK
+        """Whether it has 16-bit results, and so little work that its start and its end take much of the time."""
+        return self.lanes == 8 and not self.run_steps and self.size < MOST_SHORT_WORK
 
 
 @dataclass(frozen=True)
