@@ -107,8 +107,8 @@ def test_an_upload_does_not_wait_for_other_callers_kernels(monkeypatch, count):
         assert streams.log[0] == "upload"
 
 
-@pytest.mark.parametrize(("has_company", "on_the_kernels_stream"), [(False, True), (True, False)])
-def test_small_copies_leave_the_kernels_stream_to_other_callers(monkeypatch, has_company, on_the_kernels_stream):
+@pytest.mark.parametrize(("is_stream_shared", "on_the_kernels_stream"), [(False, True), (True, False)])
+def test_small_copies_leave_the_kernels_stream_to_other_callers(monkeypatch, is_stream_shared, on_the_kernels_stream):
     SimulatedStreams(monkeypatch, are_copies_early=False)
     with onnxgpu.Session(MODEL, device="cuda", dynamic="n") as session:
         other, cu, used = session.bind(feeds_of(0, 5)), session.device._api, []
@@ -116,7 +116,7 @@ def test_small_copies_leave_the_kernels_stream_to_other_callers(monkeypatch, has
         for name in "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync":
             copy = getattr(cu, name)
             monkeypatch.setattr(cu, name, lambda *x, copy=copy: used.append(x[-1]) or copy(*x))
-        if has_company:
+        if is_stream_shared:
             other.run()
         check(session.run(None, feeds_of(2, 300_000)), feeds_of(2, 300_000))
         assert [stream == session.device.stream for stream in used] == 4 * [on_the_kernels_stream]

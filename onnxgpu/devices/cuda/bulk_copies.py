@@ -1,4 +1,4 @@
-"""Large copies between the host and a GPU. They have a stream of their own, so they overlap other calls' kernels."""
+"""Copies between the host and a GPU on a stream of their own, so that they overlap other calls' kernels."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Lane:
 
 
 class BulkCopier:
-    """One queue's stream, threads and pinned memory for large copies."""
+    """One queue's copy stream, and its threads and pinned memory for large uploads."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device, self._own_stream, self._workers = device, device.new_stream(), Workers()

@@ -31,7 +31,7 @@ class CudaQueue(CommandQueue):
         self._api = driver.api()
         self._staging = Staging(device.context, device.stream)
         self._bulk: BulkCopier | None = None
-        self._has_company = False  # whether others had work on the stream when its latest call began
+        self._is_stream_shared = False  # whether others had work on the stream when its latest call began
         self._configurations: dict[object, Any] = {}  # launch configurations, which are slow to make
 
     @functools.cached_property
@@ -58,26 +58,26 @@ class CudaQueue(CommandQueue):
             vars(self).pop(name, None)
 
     def upload_all(self, transfers: Sequence[Transfer], are_unused: bool = False) -> None:
-        """A small copy is quickest on the kernels' stream, but holds up other calls' kernels there."""
+        """Uploads each array. Small ones take the kernels' stream, which is quickest, unless other calls use it."""
         if are_unused:
-            self._has_company = self.device.is_busy()
+            self._is_stream_shared = self.device.is_busy()
         if _is_large(transfers):
             self._bulk_copier().upload(transfers, are_unused)
-        elif are_unused and self._has_company:
+        elif are_unused and self._is_stream_shared:
             self._staging.upload(transfers, self._bulk_copier().stream)
             self._bulk_copier().synchronize()
         else:
             self._staging.upload(transfers, self.device.stream)
 
     def download(self, transfers: Sequence[Transfer]) -> None:
-        if not (is_aside := self._has_company or _is_large(transfers)):
+        if not (takes_copy_stream := self._is_stream_shared or _is_large(transfers)):
             self._staging.download(transfers)
         self.set_mark()
-        for _, array in transfers if is_aside else ():
+        for _, array in transfers if takes_copy_stream else ():
             touch_pages(array)
         self.wait_for_mark()  # and so not for the work that other threads have added since
         self._staging.complete()
-        if is_aside:
+        if takes_copy_stream:
             self._bulk_copier().download(transfers)
 
     def synchronize(self) -> None:

@@ -1,4 +1,4 @@
-"""Small copies between the host and a GPU through pinned memory, on the stream of the kernels."""
+"""Small copies between the host and a GPU through pinned memory."""
 
 from __future__ import annotations
 
