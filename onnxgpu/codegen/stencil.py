@@ -7,7 +7,7 @@ position. Equal expressions are one object, so the positions share their loads, 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from onnxgpu.codegen import cpp, rows, stencil_tiles
 from onnxgpu.codegen.group import CodegenContext, Reduction, Store, reads_in, steps_by_one
@@ -23,8 +23,6 @@ from onnxgpu.plan.data import Launch
 
 LARGE_WINDOW = 128
 TUNED_TILES = 6
-FEWEST_SLICED_POINTS = 10
-LINE_BYTES, SECTOR_BYTES = 128, 32
 EARLY_BYTES = 256  # of registers, for the epilogue's reads
 
 
@@ -61,30 +59,6 @@ def _fetch(block: Block, lanes: Lanes, reads: Iterable[Expr]) -> None:
         block.line(f"const {cpp.value_type(origin.dtype)} {block.fetched[read]}[] = {{{items}}};")
 
 
-def _vectors_of_a_slice(stencil: Stencil, tile: Tile, vectors: Expr) -> int | None:
-    """Returns the fewest vectors of channels that fill a cache line, or all of them, if blocks should take slices."""
-    is_large = stencil.has_weights and stencil.points >= FEWEST_SLICED_POINTS
-    if not (is_large and stencil.is_channels_last and vectors.is_const):
-        return None
-    nbytes, counts = tile.lanes * stencil.itemsize, (x for x in range(1, vectors.attr) if vectors.attr % x == 0)
-    return next((x for x in counts if x * nbytes >= LINE_BYTES and x * nbytes % SECTOR_BYTES == 0), int(vectors.attr))
-
-
-def _digits(stencil: Stencil, tile: Tile, extents: Mapping[Expr, Expr], item: Expr) -> dict[Expr, Expr]:
-    """Returns a thread's number along each row variable.
-
-    A block takes a slice of the channels in adjacent rows of the image. Its threads then find each other's weights and
-    inputs in the L1 cache, where all channels of one pixel would share nothing and be bound by the L2 cache.
-    """
-    channel = stencil.channel
-    if (width := _vectors_of_a_slice(stencil, tile, extents[channel])) is None:
-        return dict(zip(extents, unflatten(item, list(extents.values())), strict=True))
-    outer = [x for x in extents if x is not channel and x is not stencil.across]
-    order = [*(extents[x] for x in outer), extents[channel] // width, extents[stencil.across], index(width)]
-    *digits, part, across, within = unflatten(item, order)
-    return dict(zip(outer, digits, strict=True)) | {stencil.across: across, channel: part * width + within}
-
-
 class _StencilKernel:
     """One kernel under construction, with each thread's channels and positions."""
 
@@ -98,7 +72,7 @@ class _StencilKernel:
         assert vectors is not None
         extents = {x: x.extent for x in stencil.rows} | {stencil.position: tiles, stencil.channel: vectors}
         self.items = volume(extents.values())
-        self.digits = _digits(stencil, tile, extents, variable("item", self.items))
+        self.digits = dict(zip(extents, unflatten(variable("item", self.items), list(extents.values())), strict=True))
 
         # The last tile moves back until it fits, so that nothing is read for a position that does not exist.
         run, phase = self.digits[stencil.position] // gap * reach, self.digits[stencil.position] % gap

@@ -32,7 +32,6 @@ class Stencil:
     parts: tuple[int, ...]  # how much of each column is written out, whatever the tile
     channel: Expr  # the row variable that a thread's lanes run along
     position: Expr  # the row variable along which the window slides
-    across: Expr  # another along which it slides, or else that one
     gap: int  # between the nearest positions that read the same elements
     shift: int  # the taps by which their windows differ
     group: int  # how many channels in a row read the same elements
@@ -108,14 +107,12 @@ def find(context: CodegenContext, rows: Index, columns: Index, reductions: Seque
     overlaps = shift < parts[-1] and gap < max(context.guess(position.extent), 2)
     if not overlaps and divisors.get(channel, 1) == 1:
         return None
-    slides = {steps.get(x, 0) * stride for x in columns[:-1] for stride in (1, 2)}
     return Stencil(
         rows=rows,
         columns=columns,
         parts=tuple(parts),
         channel=channel,
         position=position,
-        across=next((x for x in sliding if x is not position and steps[x] in slides), position),
         gap=gap if overlaps else 1,
         shift=shift if overlaps else parts[-1],
         group=divisors.get(channel, algebra.content(channel.extent)),

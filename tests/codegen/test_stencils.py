@@ -9,8 +9,6 @@ import pytest
 import onnxgpu
 from onnxgpu.codegen import stencil, stencil_tiles
 from onnxgpu.codegen.stencil_tiles import Tile
-from onnxgpu.ir.expr import index
-from onnxgpu.ir.traverse import substitute
 from onnxgpu.planner.planner import size_name
 from tests.codegen.test_gpu_kernels_compile import compile_cleanly
 from tests.codegen.test_products import convolution
@@ -60,8 +58,6 @@ LAYERS = {
     "long": ((1, 90, 4), 4, (66,), {"group": 4, "pads": [3, 0]}, Tile(2, 4, False)),
     "groups_of_12": ((1, 4, 9, 24), 24, (3, 3), {"group": 2, "pads": [1] * 4}, Tile(6, 3, False)),
     "3d": ((1, 4, 5, 7, 8), 8, (3, 2, 3), {"group": 4, "pads": [1, 0, 1, 1, 1, 2]}, Tile(4, 4, False)),
-    "slices": ((2, 5, 9, 192), 192, (5, 5), {"group": 192, "pads": [2] * 4}, Tile(4, 3, False)),
-    "slices_1d": ((2, 21, 128), 128, (11,), {"group": 128, "pads": [5, 5]}, Tile(2, 3, True)),
     "column": ((1, 11, 5, 8), 8, (5, 1), {"group": 8, "pads": [2, 0, 2, 0]}, Tile(4, 3, True)),
 }
 
@@ -166,17 +162,3 @@ def test_the_chosen_tile_fits_in_registers(shape, kernel, groups, dtype):
 def test_the_copy_for_a_stem_walks_along_the_image_rows():
     copy = plan_for(*convolution((1, 3, 48, 64), 16, (7, 7), np.float16, strides=[2, 2]), "sm_90a").launches[0]
     assert re.search(r"const Index (t\d+) = item \* 8;\n *store<8>\(p.buffer1 \+ \1,", copy.kernel.source)
-
-
-def test_a_block_of_a_large_window_shares_what_it_loads(monkeypatch):
-    """Its threads take one cache line of channels in eight rows, and not all the channels of one row."""
-    seen, digits = [], stencil._digits
-    monkeypatch.setattr(stencil, "_digits", lambda *args: seen.append((args[0], args[3], digits(*args))) or seen[-1][2])
-    take(monkeypatch, Tile(4, 7, False))
-    last_launch(*layer((2, 14, 14, 384), 384, (7, 7), np.float16, group=384, pads=[3] * 4))
-    ((window, item, found),) = seen
-    places = [
-        {substitute(found[x], [item], [index(thread)]).attr for thread in range(stencil.THREADS)}
-        for x in (window.channel, window.across, window.position)
-    ]
-    assert places == [set(range(16)), set(range(8)), {0}]
