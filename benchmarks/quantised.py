@@ -56,12 +56,13 @@ def timing_steps(name: str, batch: int, folder: Path, device: str) -> Steps:
 def validation_steps(name: str, batch: int, folder: Path, device: str) -> Steps:
     """Validates at once: nothing is timed, so it need not wait for its turn."""
     feeds = load_samples(source_cell(name, batch).samples_path(folder))[0].feeds
-    checks = validate(quantised_path(name, batch, folder), feeds, per_node=True, device=device).nodes or []
+    report = validate(quantised_path(name, batch, folder), feeds, per_node=True, device=device)
+    checks = report.nodes or []
     judged, wrong = sum(not check.skipped for check in checks), [check.name for check in checks if not check.passed]
 
     def verdict() -> Figures:
-        if wrong or not judged:
-            raise ValueError(f"{len(wrong)} of {judged} judged nodes are wrong: {', '.join(wrong[:5])}")
+        if not (report.passed and judged):
+            raise ValueError(f"{report.verdict}: {len(wrong)} of {judged} judged nodes are wrong: {wrong[:5]}")
         return {"right_nodes": f"{judged} of {len(checks)}"}
 
     return {"validating": verdict}
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--time", action=BooleanOptionalAction, default=True)
     parser.add_argument("--validate", action=BooleanOptionalAction, default=True)
     add_folder_argument(parser)
+    parser.set_defaults(prepare_timeout=900)  # the reference takes minutes at batch 32
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in RECIPES]:
         parser.error(f"no model is called {unknown[0]}; choose from {', '.join(RECIPES)}")

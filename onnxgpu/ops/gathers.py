@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import algebra
 from onnxgpu.ir.build import generate
-from onnxgpu.ir.expr import Expr, index
+from onnxgpu.ir.expr import Expr
 from onnxgpu.ir.tensor import Constant, Map, Tensor
 from onnxgpu.ir.views import replaced
 from onnxgpu.ops.context import axis_of, checked_index
+from onnxgpu.ops.even_indices import even_steps
 from onnxgpu.ops.indices import check_ahead, keeping_checks, require_integers
 from onnxgpu.ops.registry import op
 
@@ -30,16 +29,6 @@ def check_element_indices(data: Tensor, indices: Tensor, axis: int) -> None:
         raise ModelError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}")
 
 
-def _as_strides(indices: Tensor) -> tuple[int, list[Expr]] | None:
-    """Returns the first of constant indices and their step along each axis, if those are even, as in an unfolding."""
-    if not isinstance(indices.primitive, Constant) or (array := indices.primitive.array).size < 2 or array.min() < 0:
-        return None
-    steps = [np.diff(array.astype(np.int64), axis=axis) for axis in range(array.ndim)]
-    if any(x.size and x.min() != x.max() for x in steps):
-        return None
-    return int(array.flat[0]), [index(x.item(0) if x.size else 0) for x in steps]
-
-
 @op("Gather")
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     require_integers(indices=indices)
@@ -50,8 +39,8 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return _read(data, (*at[:axis], checked_index(indices[at[axis:end]], data.shape[axis]), *at[end:]))
 
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
-    if evenly := _as_strides(indices):  # the result is a view, which nothing checks later
-        check_ahead(indices, [data.shape[axis]], is_result_empty=False)
+    if isinstance(indices.primitive, Constant) and indices.size > 1 and (evenly := even_steps(indices.primitive.array)):
+        check_ahead(indices, [data.shape[axis]], is_result_empty=False)  # the result is a view, which nothing checks
         first, steps = evenly
         return generate(shape, lambda *at: data[(*at[:axis], algebra.dot(at[axis:end], steps) + first, *at[end:])])
     result = generate(shape, element)

@@ -1,6 +1,6 @@
 """Writes at positions that come from data. Results never depend on the order in which threads run.
 
-Every scatter is first seen as rows: row `targets[i]` of the data receives row i of the updates.
+Unless it assigns to a slice, a scatter is seen as rows: row `targets[i]` of the data receives row i of the updates.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ from onnxgpu.codegen.custom import CustomCall, custom
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, scalar, views
 from onnxgpu.ir.dtypes import BOOL, INT64, UINT32, UINT64
-from onnxgpu.ir.expr import Expr
+from onnxgpu.ir.expr import TRUE, ZERO, Expr
 from onnxgpu.ir.sizes import Dim, ceil_div, flatten, product, same, unflatten
 from onnxgpu.ir.tensor import Index, Tensor
+from onnxgpu.ir.traverse import without_needless_masks
 from onnxgpu.ops.complex_parts import complex_product, join_parts, split_parts
 from onnxgpu.ops.context import axis_of, checked_index
+from onnxgpu.ops.even_indices import Slice, as_slices
 from onnxgpu.ops.gathers import check_element_indices
 from onnxgpu.ops.indices import (
     check_ahead,
@@ -188,6 +190,29 @@ def _scatter_rows(
     return build.updated(data, shaped_as_data(result), updates.shape, changed)
 
 
+def _assign_to_slices(data: Tensor, slices: Sequence[Slice], updates: Tensor) -> Tensor:
+    """Returns the data after `data[slices] = updates`."""
+    point_axes = updates.rank - data.rank + len(slices)
+
+    def element(*at: Expr) -> Expr:
+        point, is_written = [ZERO] * point_axes, TRUE
+        for along, position in zip(slices, at, strict=False):
+            offset, count = position - along.start, 1 if along.axis is None else updates.shape[along.axis]
+            is_written &= scalar.within(offset, count * along.step) & (offset % along.step).eq(0)
+            if along.axis is not None:
+                point[along.axis] = offset // along.step
+        update = updates.load((*point, *at[len(slices) :]), is_written)
+        return without_needless_masks(scalar.where(is_written, update, data[at]))
+
+    def changed(*at: Expr) -> tuple[Index, Expr]:
+        rows = ((ZERO if x.axis is None else at[x.axis]) * x.step + x.start for x in slices)
+        return (*rows, *at[point_axes:]), TRUE
+
+    if element(*data.variables) is data[data.variables]:  # PyTorch ends `x[1:] += y` with `x[1:] = x[1:]`
+        return data
+    return build.updated(data, build.generate(data.shape, element), updates.shape, changed)
+
+
 def _check_updates(data: Tensor, updates: Tensor, shape: Sequence[Dim], reduction: str = "none") -> None:
     require_choice("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
     if updates.dtype is not data.dtype:
@@ -209,6 +234,8 @@ def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str
     check_ahead(indices, bounds, data.is_empty)
     if data.is_empty or updates.is_empty:
         return data
+    if reduction == "none" and (slices := as_slices(indices, bounds)):
+        return _assign_to_slices(data, slices, updates)
     targets = _targets(points, bounds, lambda *at: [checked_index(indices[(*at, k)], n) for k, n in enumerate(bounds)])
     return _scatter_rows(data, range(data.rank), len(bounds), targets, updates, reduction)
 

@@ -60,29 +60,26 @@ class _Match:
         self.zeroes_empty_rows = self.zeroes_nan = False
 
     def _find_first_product(self) -> tuple[MatMul, set[Tensor]]:
-        weights = self.second.a
+        """Returns the nearest product of the weights' shape, and the tensors on every path from it to them."""
+        weights, first = self.second.a, None
         pending, seen = deque([weights]), {weights: None}
         while pending and len(seen) < 4 * MOST_TENSORS:
             tensor = pending.popleft()
             primitive = self.graph.definition(tensor)
             if self.graph.is_given(tensor) or tensor.is_constant:
                 continue
-            if (
-                isinstance(primitive, MatMul)
-                and tensor.extents[-2:] == weights.extents[-2:]
-                and same(tensor.size, weights.size)
-            ):
-                between = {tensor}
-                while grown := {
-                    x for x in seen if x not in between and not between.isdisjoint(self.graph.definition(x).inputs)
-                }:
-                    between |= grown
-                _require(len(between) <= MOST_TENSORS)
-                return primitive, between
             if isinstance(primitive, Map | Reduce):
                 pending.extend(source for source in primitive.inputs if source not in seen)
                 seen.update(dict.fromkeys(primitive.inputs))
-        raise _MismatchError("")
+            elif first is None and isinstance(primitive, MatMul) and tensor.extents[-2:] == weights.extents[-2:]:
+                first = primitive if same(tensor.size, weights.size) else None
+        if first is None:
+            raise _MismatchError("")
+        between = {first.outputs[0]}
+        while grown := {x for x in seen if x not in between and between & set(self.graph.definition(x).inputs)}:
+            between |= grown
+        _require(len(between) <= MOST_TENSORS)
+        return first, between
 
     def _look_through(self, load: Expr, args: tuple[Expr, ...]) -> Expr:
         primitive = self.graph.definition(load.attr)
@@ -134,8 +131,8 @@ class _Match:
             if load.attr is not scores:
                 _require(load.attr not in self.between)
                 return rebuild(load, args)
-            _require(args[0] is TRUE and flatten(args[1:], scores.extents) is flatten(variables, self.second.a.extents))
-            return products.narrow(scores.dtype)
+            _require(flatten(args[1:], scores.extents) is flatten(variables, self.second.a.extents))
+            return masked(products.narrow(scores.dtype), args[0])
 
         return LoadRewriter(replace)(substitute(score, self.at, variables))
 

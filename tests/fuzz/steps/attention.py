@@ -186,9 +186,25 @@ def _scores(b, query, key):
     return scaled(_inner(b, "Tanh", scaled(_inner(b, "MatMul", query, key), factor / 4)), 4)
 
 
+def _biased_after_the_first(b, scores, axis):
+    """`scores[1:] += bias` along an axis, as PyTorch exports it."""
+    shape, one = b.shape(scores), b.constant([1])
+    require(least(shape[axis]) > 1)
+    order = [axis, *range(1, axis), 0, *range(axis + 1, len(shape))]
+    rest = _inner(b, "Slice", scores, one, b.constant([1 << 40]), b.constant([axis]))
+    rest = _inner(b, "Add", rest, b.fresh(broadcastable(b, b.shape(rest))))
+    end = b.add("Squeeze", b.sizes([shape[axis]]), is_pooled=False)
+    rows = b.add("Range", b.constant(1), end, b.constant(1), is_pooled=False)
+    data, updates = (_inner(b, "Transpose", x, perm=order) for x in (scores, rest))
+    written = _inner(b, "ScatterND", data, b.add("Unsqueeze", rows, one, is_pooled=False), updates)
+    return _inner(b, "Transpose", written, perm=order)
+
+
 def _masked(b, scores):
     shape = b.shape(scores)
-    match b.random.choice(["none", "bias", "bias", "padding", "causal"]):
+    match b.random.choice(["none", "bias", "bias", "padding", "causal", "slice"]):
+        case "slice":
+            return _biased_after_the_first(b, scores, len(shape) - b.random.randint(1, 2))
         case "bias":
             return _inner(b, "Add", scores, b.fresh(broadcastable(b, shape)))
         case "padding":

@@ -191,6 +191,15 @@ def roll(b):
 
 
 @step("view")
+def assign_to_a_slice(b):
+    x = b.pick("fi", range(1, 6))
+    shape, depth = b.shape(x), b.random.randint(1, min(2, len(b.shape(x))))
+    ranges = [range(b.random.randrange(least(n)), least(n), b.random.choice([1, 1, 2, 3])) for n in shape[:depth]]
+    indices = np.stack(np.meshgrid(*ranges, indexing=b.random.choice(["ij", "xy"])), axis=-1)
+    b.add("ScatterND", x, b.constant(indices), b.fresh([*indices.shape[:-1], *shape[depth:]], b.dtype(x)))
+
+
+@step("view")
 def overwrite_rows(b):
     x = b.pick("fi", range(1, 6))
     size, *rest = b.shape(x)
