@@ -33,7 +33,7 @@ SWEEP = {
     "audio_generation": {"hifigan": 1, "univnet": 1, "dac": 1, "musicgen": 2},
     "super_resolution": {"swin2sr": 1, "latent_upscaler": 1, "edsr": 1},
     "image_generation": {"vae_decoder": 1, "dit": 8, "sd3": 2},
-    "recommendation": {"dlrm": 8192, "dcn": 8192, "bert4rec": 256},
+    "recommendation": {"dlrm": 8192, "dcn": 8192, "deepfm": 4096, "bert4rec": 256},
     "text": {"t5": 8, "deberta": 8, "clip_text": 64, "gemma2": 1},
 }
 

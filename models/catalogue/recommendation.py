@@ -10,6 +10,7 @@ from torch import nn
 from models.architectures import Architecture, from_library, ids, normal
 
 NUMBERS, CATEGORIES, ROWS = 13, 26, 20000
+FIELDS, BAG = 8, 20  # of DeepFM, and the categories in each
 _CLICK = {"numbers": normal(NUMBERS), "categories": ids(ROWS, CATEGORIES)}
 
 
@@ -58,7 +59,22 @@ class _DeepAndCross(nn.Module):
         return self.top(x)
 
 
+class _DeepFM(nn.Module):
+    """Each of its fields has several categories at once, which an EmbeddingBag sums."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.EmbeddingBag(ROWS, width, mode="sum") for _ in range(FIELDS))
+        self.top = nn.Sequential(_perceptron(width * (FIELDS + 1), 400, 400), nn.Linear(400, 1))
+
+    def forward(self, categories: torch.Tensor) -> torch.Tensor:
+        fields = torch.stack([table(categories[:, i]) for i, table in enumerate(self.tables)], 1) / BAG
+        pairs = fields.sum(1).square() - fields.square().sum(1)
+        return self.top(torch.cat([fields.flatten(1), pairs], 1))
+
+
 ARCHITECTURES = {
+    "deepfm": Architecture(_DeepFM, {"categories": ids(ROWS, FIELDS, BAG)}),
     "dlrm": Architecture(_DLRM, _CLICK),
     "dcn": Architecture(_DeepAndCross, _CLICK),
     "bert4rec": from_library(

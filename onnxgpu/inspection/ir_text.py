@@ -17,6 +17,7 @@ from onnxgpu.ir.tensor import (
     Input,
     Map,
     Primitive,
+    RaggedReduce,
     Reduce,
     Scan,
     Scatter,
@@ -121,6 +122,9 @@ class IRWriter:
             write = f"for {loop}: [{_fields(primitive.rank)}] {primitive.reduction or ''}= {{}} if {{}}"
             initial = [("initially {}", [x]) for x in rest[primitive.rank :]]
             return [*initial, (write, [*extents, *rest[: primitive.rank], value, mask])]
+        if isinstance(primitive, RaggedReduce):
+            combining = _combining(primitive.over, expressions[:1], primitive.combiner.combined)
+            return [("rows from {} to {}", expressions[1:]), combining]
         if isinstance(primitive, Reduce | Scan):
             over = primitive.over if isinstance(primitive, Reduce) else primitive.outputs[0].variables[-1:]
             return [_combining(over, expressions, primitive.combiner.combined)]

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from onnxgpu.ir.dtypes import FLOAT16, FLOAT32, INDEX
 from onnxgpu.ir.expr import Expr
-from onnxgpu.ir.tensor import Computed, Constant, Contraction, Input, Reduce, Scan, Scatter, Tensor
+from onnxgpu.ir.tensor import Computed, Constant, Contraction, Input, RaggedReduce, Reduce, Scan, Scatter, Tensor
 from onnxgpu.ir.traverse import walk
 
 LARGE = 1000.0  # from here on, float16 keeps nothing of an activation's fraction when the two are added
@@ -100,8 +100,9 @@ def _estimate(x: Tensor) -> Magnitude:
     values = _of_expressions(primitive.expressions, {})
     if isinstance(primitive, Scatter):
         return _hull([values[0], *values[2 + primitive.rank :]])
-    if isinstance(primitive, Reduce | Scan):
+    if isinstance(primitive, Reduce | Scan | RaggedReduce):
         how = primitive.combiner
+        values = values[: len(how.left)]
         values = _of_expressions(how.combined, dict(zip((*how.left, *how.right), values * 2, strict=True)))
         if values[x.position].may_be_masked and how.combined[x.position].op != "add":
             return _symmetric(_HUGE)  # a masked maximum is the mask's value where all is masked

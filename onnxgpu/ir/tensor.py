@@ -262,6 +262,18 @@ class Reduce(Computed):
         self.is_constant &= not any(x.symbolic for x in over)
 
 
+class RaggedReduce(Computed):
+    """A reduction of `value` over the one variable `over`, from `first` to before `end`. Those lie within its extent.
+
+    The bounds depend only on the first axis of the result.
+    """
+
+    def __init__(self, value: Expr, first: Expr, end: Expr, over: Index, combiner: Combiner) -> None:
+        super().__init__((value, first, end))
+        self.over, self.combiner = over, combiner
+        self.is_constant &= not any(x.symbolic for x in over)
+
+
 class Scan(Computed):
     """An inclusive prefix scan along the last axis."""
 

@@ -66,6 +66,9 @@ class Tracer(Protocol):
 
     def value(self, name: str) -> Value: ...
 
+    def readers(self, name: str) -> list[Node] | None:
+        """Returns the nodes that use one of this node's results, or None if it is an output of its graph."""
+
     def handles(self, strings: NDArray[Any]) -> NDArray[np.int64]:
         """Returns the handles of strings that the model itself holds, which are the same at every run."""
 

@@ -1,4 +1,4 @@
-"""Branches and loops. A short loop of known length is unrolled; any other is a call that replays its body's plan."""
+"""Branches and loops. A loop that is neither unrolled nor run in parallel is a call that replays its body's plan."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from onnxgpu.ir.tensor import Constant, Tensor
 from onnxgpu.loader import Graph, ValueInfo
 from onnxgpu.ops.context import Held, Strings, Value, axis_of, integers, moved, tensor_of, tracer, truth
 from onnxgpu.ops.items import Items
+from onnxgpu.ops.parallel_loops import in_parallel
 from onnxgpu.ops.registry import op
 from onnxgpu.ops.sequences import joined
 from onnxgpu.plan.data import Body
@@ -92,6 +93,8 @@ def loop(limit: Value = None, condition: Value = None, *initial: Value, body: Gr
     for operand in (limit, condition):
         if operand is not None and tensor_of(operand).size != 1:
             raise ModelError("its trip count and its condition must have one element each")
+    if (all_at_once := in_parallel(limit, condition, initial, body)) is not None:
+        return all_at_once
     counter, proceeds = body.inputs[:2]
     true = np.ones(_scalar_shape(proceeds), BOOL.numpy)  # whenever the body runs
     known = limit.elements if isinstance(limit, Tensor) else None

@@ -44,6 +44,8 @@ def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _exact_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Returns the mean. Integers are summed in 64 bits, since their mean fits where their sum may not."""
+    if x.is_empty:  # the standard leaves it open, ONNX Runtime gives 0, and an exported EmbeddingBag counts on that
+        return reduce_axes("add", x, axes)
     return mean(x if x.dtype.is_float else views.cast(x, UINT64 if x.dtype.kind == "uint" else INT64), axes)
 
 

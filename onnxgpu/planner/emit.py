@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 
-from onnxgpu.codegen import backends, pointwise, rows, scan, scatter, stencil
+from onnxgpu.codegen import backends, pointwise, ragged, rows, scan, scatter, stencil
 from onnxgpu.codegen.attention import CacheWrite, DecodeAttention
 from onnxgpu.codegen.custom import CustomCall
 from onnxgpu.codegen.group import Storage, Store
@@ -18,7 +18,7 @@ from onnxgpu.codegen.shared_rows import kernel as shared_rows
 from onnxgpu.ir.dtypes import DType
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import Assumptions, volume
-from onnxgpu.ir.tensor import ConcatView, Custom, Layout, Scan, Scatter, Tensor
+from onnxgpu.ir.tensor import ConcatView, Custom, Layout, RaggedReduce, Scan, Scatter, Tensor
 from onnxgpu.plan.data import Buffer, BufferKind, FloatValue, Kernel, Launch, TensorMap
 from onnxgpu.plan.options import Options
 from onnxgpu.planner.pipeline import run_passes
@@ -69,6 +69,9 @@ class _GroupEmitter:
             self._product(primitive, values)
         elif isinstance(primitive, Scatter):
             self._scatter(primitive, values)
+        elif isinstance(primitive, RaggedReduce):
+            output = self.storages[stage.result]
+            self.launches.append(ragged.emit(self.context, self.group.rows, primitive, values, output))
         elif isinstance(primitive, Scan):
             outputs = [self.storages[x] for x in primitive.outputs]
             self.launches.append(scan.emit(self.context, self.group.rows, values, primitive.combiner, outputs))

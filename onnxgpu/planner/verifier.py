@@ -11,7 +11,19 @@ from onnxgpu.ir import algebra
 from onnxgpu.ir.dtypes import BOOL, INDEX
 from onnxgpu.ir.expr import ZERO, Expr
 from onnxgpu.ir.sizes import current, flatten, unflatten
-from onnxgpu.ir.tensor import Computed, ConcatView, Custom, Extension, MatMul, Primitive, Reduce, Scan, Scatter, Tensor
+from onnxgpu.ir.tensor import (
+    Computed,
+    ConcatView,
+    Custom,
+    Extension,
+    MatMul,
+    Primitive,
+    RaggedReduce,
+    Reduce,
+    Scan,
+    Scatter,
+    Tensor,
+)
 from onnxgpu.ir.traverse import Substitution, loads_in, walk
 from onnxgpu.ir.views import replaced
 from onnxgpu.plan.data import Buffer
@@ -79,6 +91,10 @@ class Verifier:
             _require(expressions[0].dtype is result.dtype, result, f"is given values of {expressions[0].dtype}")
             self._check_expressions(expressions[: 2 + primitive.rank], result, primitive.over)
             self._check_expressions(expressions[2 + primitive.rank :], result, result.variables)
+        elif isinstance(primitive, RaggedReduce):
+            _require(expressions[0].dtype is result.dtype, result, f"is given values of {expressions[0].dtype}")
+            self._check_expressions(expressions[:1], result, (*result.variables, *primitive.over))
+            self._check_expressions(expressions[1:], result, result.variables[:1])
         elif isinstance(primitive, Computed):
             over = primitive.over if isinstance(primitive, Reduce) else ()
             self._check_expressions(expressions, result, (*result.variables, *over))

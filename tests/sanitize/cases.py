@@ -19,6 +19,7 @@ from tests.ops.microsoft.cases import model_for
 from tests.ops.microsoft.test_experts import layer_of_experts
 from tests.ops.ml import forests
 from tests.ops.ml import support as classical
+from tests.ops.test_parallel_loops import bags
 from tests.planner.test_attention import heads, masked_attention
 from tests.planner.test_bias_tables import by_rows_and_columns
 from tests.planner.test_column_pairs import gated, turned
@@ -257,6 +258,8 @@ def _scans_and_scatters():
         Case("scan", *_one("CumSum", np.abs(random(3, 700)), 1)),
         Case("combine_runs", *_one("ScatterND", random(7, 3), at, random(300, 3), reduction="add")),
         Case("scatter", *_one("ScatterND", codes(np.int8, 8, 3), at, codes(np.int8, 300, 3), reduction="max")),
+        Case("ragged", *bags("scanned", "mean")),
+        Case("ragged", *bags("appended", "max", width=5, offsets=[0, 90, 90, 200])),
         Case("reduce (across threads)", *_one("Softmax", random(3, 2050))),
         Case("map (pieces)", *embeddings((16, 48, 24))),
         Case("map", *_one("Transpose", random(3, 35, 20, dtype=HALF), perm=[0, 2, 1])),

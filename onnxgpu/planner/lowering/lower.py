@@ -66,6 +66,8 @@ class _Frame:
 
     values: dict[str, Value]
     constants: Mapping[str, NDArray[Any]]
+    nodes: Sequence[Node]
+    outputs: Sequence[str]
     last_use: dict[str, int] = field(default_factory=dict)
 
 
@@ -111,7 +113,7 @@ class Lowering:
     def lower(self, graph: Graph, inputs: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
         nodes = live_nodes(graph, outputs)
         self.notes.update(dict.fromkeys({node.name for node in graph.nodes} - {node.name for node in nodes}, "unused"))
-        frame = _Frame({}, graph.constants)
+        frame = _Frame({}, graph.constants, nodes, outputs)
         self._define(frame, inputs)
         for step, node in enumerate(nodes):
             frame.last_use.update(dict.fromkeys((*node.inputs, *node.captures, *node.outputs), step))
@@ -154,6 +156,10 @@ class Lowering:
                 self._define(frame, {name: self._constant(frame.constants[name])})
                 return frame.values[name]
         raise ModelError(f"the value {name!r} is used but never defined")
+
+    def readers(self, name: str) -> list[Node] | None:
+        frame = self._frames[-1]
+        return None if name in frame.outputs else [x for x in frame.nodes if name in (*x.inputs, *x.captures)]
 
     def handles(self, strings: NDArray[Any]) -> NDArray[np.int64]:
         return self._strings.encode(strings)

@@ -217,6 +217,24 @@ def _experts() -> Iterator[Case]:
     yield _case("experts, float32", [node], feeds, dense, precision="fp32")
 
 
+def _embedding_bags() -> Case:
+    nodes = [
+        _node("Gather", "starts bag", "first"),
+        _node("Gather", "ends bag", "end"),
+        _node("Slice", "rows first end", "own"),
+        _node("ReduceSum", "own axes", "total"),
+        _node("Identity", "goes", "goes_on"),
+    ]
+    inputs = [
+        helper.make_tensor_value_info(*x, ())
+        for x in (("bag", onnx.TensorProto.INT64), ("goes", onnx.TensorProto.BOOL))
+    ]
+    body = helper.make_graph(nodes, "bag", inputs, list(map(helper.make_empty_tensor_value_info, ("goes_on", "total"))))
+    bounds = np.array([[0], [0], [3], [170], [201]])
+    constants = {"bags": 4, "starts": bounds[:-1], "ends": bounds[1:], "axes": [0]}
+    return _case("embedding bags", [_node("Loop", "bags -", body=body)], _floats("rows", 201, 20), constants)
+
+
 def _rows_and_elements() -> Iterator[Case]:
     nodes = [_node("Transpose", "x", "t", perm=[0, 2, 1]), _node("Gelu", "t")]
     yield _case("map", nodes, _floats("x", 3, 70, 200, dtype=HALF), None, _ELEVEN_BITS)
@@ -231,6 +249,7 @@ def _rows_and_elements() -> Iterator[Case]:
     yield _case("group norm, small", nodes, _floats("x", 2, 7, 9, 80, dtype=HALF), gain, _ELEVEN_BITS)
     yield _case("group norm, long rows", nodes, _floats("x", 1, 83, 79, 80, dtype=HALF), gain, _ELEVEN_BITS)
     yield _case("scan", [_node("CumSum", "x axis")], _floats("x", 3, 7000), {"axis": 1})
+    yield _embedding_bags()
     where = _integers("where", 300, 1, dtype=np.int64, high=7)
     feeds = _floats("x", 7, 3) | where | _floats("new", 300, 3)
     yield _case("scatter, sums", [_node("ScatterND", "x where new", reduction="add")], feeds)

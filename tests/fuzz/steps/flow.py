@@ -65,6 +65,30 @@ def loop(b):
 
 
 @step("flow")
+def embedding_bags(b):
+    """A loop whose iterations each reduce some rows. The bounds may be negative, reversed or too large."""
+    x, name, count = b.pick("f", range(1, 5)), f"bag{len(b.nodes)}", b.size()
+    rows = least(b.shape(x)[0])
+    starts, ends = (b.fresh([count, 1], np.int64, between=(-rows - 1, rows + 1)) for _ in range(2))
+    reduction = b.random.choice(["ReduceSum", "ReduceSum", "ReduceMean", "ReduceMax"])
+    steps = [
+        ("Gather", [starts, f"{name}_trip"], "first", {}),
+        ("Gather", [ends, f"{name}_trip"], "end", {}),
+        ("Slice", [x, f"{name}_first", f"{name}_end"], "rows", {}),
+        ("Mul", [f"{name}_rows", b.fresh(broadcastable(b, b.shape(x)[1:]), b.dtype(x))], "scaled", {}),
+        (reduction, [f"{name}_scaled", b.constant([0])], "total", {"keepdims": b.random.randint(0, 1)}),
+        ("Max", [f"{name}_total", b.constant(-4, b.dtype(x))], "finite", {}),
+    ]
+    nodes = [helper.make_node(op, inputs, [f"{name}_{output}"], **rest) for op, inputs, output, rest in steps]
+    trip, goes, result = (
+        helper.make_tensor_value_info(f"{name}_{part}", code(dtype), shape)
+        for part, dtype, shape in (("trip", np.int64, []), ("goes", np.bool_, []), ("finite", b.dtype(x), None))
+    )
+    trips = b.add("Squeeze", b.sizes([count]), is_pooled=False)
+    b.add("Loop", trips, b.constant(True, np.bool_), body=helper.make_graph(nodes, name, [trip, goes], [goes, result]))
+
+
+@step("flow")
 def scan(b):
     x, state = b.pick("f", range(1, 6), where=lambda name: b.dtype(name) == b.float), f"state{len(b.nodes)}"
     axis = b.axis(x) % len(b.shape(x))

@@ -23,7 +23,7 @@ def _sum(x: Array, axes: _Axes) -> Array:
 
 
 def _mean(x: Array, axes: _Axes) -> Array:
-    count = math.prod(x.shape[axis] for axis in axes)
+    count = max(1, math.prod(x.shape[axis] for axis in axes))  # of nothing it is 0, as in ONNX Runtime
     if x.dtype.kind not in "iu":
         return _sum(x, axes) / count
     total = _sum(x.astype(f"{x.dtype.kind}8"), axes)
