@@ -7,7 +7,7 @@ import pytest
 import onnxgpu
 from onnxgpu.planner.planner import size_name
 from tests.support.architecture import require
-from tests.support.graphs import check, check_session
+from tests.support.graphs import check, check_session, model_of, node, random
 from tests.support.plans import plan_for
 from tests.support.tiles import MMA_TILES, WGMMA_TILES, WgmmaTile, eager_splits
 from tests.support.transformers import ROTARY_SPELLINGS, Layers
@@ -70,6 +70,20 @@ def test_the_first_half_of_a_gated_products_columns_is_not_taken_for_one_of_each
         model.graph.output.add(name=name)
     with onnxgpu.Session(model, device=device, dynamic=["tokens"]) as session:
         check_session(session, model, feeds, TOLERANCE)
+
+
+@pytest.mark.parametrize(("rows", "axis"), [(1, 1), (1, 0), (37, 0)])
+@pytest.mark.parametrize("ending", ["Concat", "Pad"])
+def test_a_gate_that_is_extended_to_its_products_size_is_written_whole(device, tensor_cores, ending, rows, axis):
+    nodes = [node("MatMul", "x w0", "a"), node("MatMul", "x w1", "b"), node("Mul", "a b", "gate")]
+    if ending == "Concat":
+        nodes += [node("Sub", "gate b", "other"), node("Concat", "gate other", "joined", axis=axis)]
+    else:
+        nodes += [node("Pad", "gate pads seven", "joined")]
+    constants = {f"w{i}": random(64, 96, seed=i, scale=0.125) for i in (0, 1)}
+    constants |= {"pads": [0, 0, 0, 96] if axis else [0, 0, rows, 0], "seven": np.float32(7)}
+    feeds = {"x": random(rows, 64)}
+    check(model_of(nodes, feeds, constants, "gate joined"), feeds, device, TOLERANCE, precision="tf32")
 
 
 def test_a_gate_after_a_split_of_k(device, hopper, use_tile):

@@ -92,6 +92,8 @@ def _place(stage: Stage, group: Group, loads: Sequence[Expr]) -> Index | None:
     member = group.members[load.attr]
     if member.spans_columns and not spans_columns:  # it reads only a part of the member
         return None
+    if volume(load.attr.extents) is not (rows * columns if member.spans_columns else rows):
+        return None  # a gate has an element for each pair of columns, and a masked load could reach beyond those
     if load.args[1:] == loop and load.attr.extents == tuple(x.extent for x in loop):
         return member.position
     spare = (ZERO, ONE)

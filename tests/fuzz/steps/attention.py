@@ -49,7 +49,10 @@ def gated_product(b):
     else:
         halves = b.add("Split", _linear(b, x, 2 * width), axis=-1, num_outputs=2, outputs=2, is_pooled=b.chance(0.1))
     gate, up = b.random.sample(halves, 2)
-    b.add(b.random.choice(["Mul", "Mul", "Sub"]), _inner(b, b.random.choice(["Sigmoid", "Tanh", "Relu"]), gate), up)
+    gate = _inner(b, b.random.choice(["Sigmoid", "Tanh", "Relu"]), gate)
+    result = b.add(b.random.choice(["Mul", "Mul", "Sub"]), gate, up)
+    if b.chance(0.2):  # as large as the product again
+        b.add("Concat", result, _inner(b, "Sub", result, up), axis=b.axis(result))
     epilogue(b)
 
 
