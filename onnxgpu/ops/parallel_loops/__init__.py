@@ -59,6 +59,7 @@ def _insertion(body: Graph, state: int) -> Node:
 
 
 def _counting(iterations: Iterations, start: Dim, shape: Sequence[Dim]) -> Stacked:
+    """Returns a counter that is `start` in the first iteration, and one more in each later one."""
     return Stacked(build.generate((iterations.count, *shape), lambda number, *_: number + start))
 
 
@@ -86,6 +87,7 @@ def _in_parallel(limit: Value, condition: Value, initial: Sequence[Value], body:
         if state in insertions:
             parts = iterations.stacked(scope[insertions[state].inputs[1]])
             require(parts.rank > 1)
+            # Its readers only join the items, so one item that holds them all gives the same.
             return Items([views.reshape(parts, (iterations.count * parts.shape[1], *parts.shape[2:]))])
         values = counters[state], scope[body.outputs[1 + state].name]
         before, after = (iterations.only_element(x) for x in values)
