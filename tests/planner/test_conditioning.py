@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnxgpu
+from tests.support.architecture import require
 from tests.support.graphs import check, check_session, random
 from tests.support.plans import plan_for
 from tests.support.transformers import Layers
@@ -46,6 +47,7 @@ def test_each_layer_of_the_perceptrons_is_one_launch(device, tensor_cores):
 )
 def test_on_hopper(device, hopper, tensor_cores, form):
     statistics = check(*conditioned(**form), device, TOLERANCE, precision="tf32")
+    require(device, form.get("dtype", np.float16))  # the count is that of tensor cores, which Turing lacks for float32
     assert statistics.launches == 3 + (1 if "bits" in form else 3)
 
 
