@@ -32,6 +32,8 @@ def data(classes, count, seed, missing=0.0):
 
 def converted(estimator, x):
     library = type(estimator).__module__.partition(".")[0]
+    if "HistGradient" in type(estimator).__name__:
+        pytest.importorskip("onnx", "1.24")  # skl2onnx gives Booleans as integers, which onnx 1.23 cannot store
     if library == "sklearn":
         options = {"zipmap": False} if hasattr(estimator, "classes_") else None
         return pytest.importorskip("skl2onnx").to_onnx(estimator, x[:1], options=options, target_opset=17)
