@@ -9,9 +9,11 @@ from onnxgpu.validation import validate
 from onnxgpu.validation.reference import evaluate_with_onnxruntime
 from tests.ops.lone_node import Fixed, agrees_with_onnxruntime
 from tests.support.graphs import assert_same, model_of, node, random
-from tests.support.subgraphs import i64, subgraph, tensor
+from tests.support.subgraphs import choice, i64, subgraph, tensor
 
 OFFSETS = [0, 3, 3, 10, *range(20, 190, 6), 200]
+PADDING = 7
+FORMS = ["scanned", "appended", "padded"]
 FIRST_INPUTS = {"trip": tensor(np.int64, ()), "goes": tensor(np.bool_, ())}
 
 
@@ -39,11 +41,6 @@ def scanned(reduction, stride=1):
 
 def appended(reduction, step=1, axis=0):
     """The form of torch.export's: a loop that counts, skips empty bags, ends the last apart, and fills a sequence."""
-
-    def choice(condition, result, if_true, if_false):
-        then_branch, else_branch = (subgraph(x, "", x[-1].output[0]) for x in (if_true, if_false))
-        return node("If", condition, result, then_branch=then_branch, else_branch=else_branch)
-
     to_the_end, to_the_next = [node("Slice", "scaled start length", "a")], [node("Slice", "scaled start end", "b")]
     reduced = [choice("is_last", "own", to_the_end, to_the_next), node(reduction, "own zero", "total")]
     body = [
@@ -55,11 +52,49 @@ def appended(reduction, step=1, axis=0):
         node("Equal", "start end", "is_empty"),
         node("Equal", "next count", "is_last"),
         choice("is_empty", "row", [node("Identity", "nothing", "zeros")], reduced),
+    ]
+    return in_a_sequence(body, step, axis)
+
+
+def padded(reduction, stride=1, begins="Less", entries="at", read="ids"):
+    """The same exporter's form with `padding_idx`: an inner loop lists the positions that are not padding."""
+    more = [node("Reshape", "position one", "at"), node("Concat", f"listed {entries}", "more", axis=0)]
+    inner = [
+        node("Gather", "ids position", "id"),
+        node("Gather", f"{read} position", "same_id"),
+        node("Less", "id first", "is_negative"),
+        choice("is_negative", "place", [node("Add", "id fifty", "wrapped")], [node("Identity", "same_id", "plain")]),
+        node("Equal", "place padding", "is_padding"),
+        node("Not", "is_padding", "counts"),
+        choice("counts", "now_listed", more, [node("Identity", "listed", "same")]),
+        node("Add", "position stride", "next_position"),
+        node("Less", "next_position end", "continues"),
+    ]
+    inputs = {f"inner_{name}": kind for name, kind in FIRST_INPUTS.items()} | untyped("position listed")
+    listing = subgraph(inner, inputs, "continues next_position now_listed", stride=i64(stride))
+    reduced = [node("Gather", "scaled positions", "own"), node(reduction, "own zero", "total")]
+    body = [
+        node("Gather", "offsets bag", "start"),
+        node("Gather", "ends bag", "end"),
+        node(begins, "start end", "begins"),
+        node("Loop", "- begins start no_positions", "stopped positions", body=listing),
+        node("Size", "positions", "size"),
+        node("Equal", "size first", "is_empty"),
+        choice("is_empty", "row", [node("Identity", "nothing", "zeros")], reduced),
+    ]
+    constants = {"fifty": i64(50), "padding": i64(PADDING), "no_positions": i64([]), "more_ids": np.arange(300)}
+    return in_a_sequence(body, **constants)
+
+
+def in_a_sequence(nodes, step=1, axis=0, **constants):
+    body = [
+        *nodes,
         node("SequenceInsert", "so_far row", "longer"),
         node("CastLike", "step bag", "same_step"),
         node("Add", "bag same_step", "next_bag"),
         node("Less", "next_bag count", "goes_on"),
     ]
+    constants["step"] = np.int32(step)
     return [
         node("Gather", "table ids", "rows"),
         node("Unsqueeze", "weights one", "factors"),
@@ -72,7 +107,7 @@ def appended(reduction, step=1, axis=0):
             "Loop",
             "- true none first",
             "all counted",
-            body=subgraph(body, FIRST_INPUTS | untyped("so_far bag"), "goes_on longer next_bag", step=np.int32(step)),
+            body=subgraph(body, FIRST_INPUTS | untyped("so_far bag"), "goes_on longer next_bag", **constants),
         ),
         node("ConcatFromSequence", "all", "y", axis=axis),
     ]
@@ -84,11 +119,12 @@ def untyped(names):
 
 def feeds_of(offsets, count=200, dtype=np.float32):
     ids = np.random.default_rng(count).integers(-50, 50, count)
+    ids[:3], ids[4::5] = PADDING, PADDING - 50
     return {"ids": ids, "offsets": i64(offsets), "weights": random(count, dtype=dtype)}
 
 
 def bags(form, mode, width=24, offsets=OFFSETS, dtype=np.float32, outputs="y", free=None, **variation):
-    nodes = {"scanned": scanned, "appended": appended}[form](f"Reduce{mode.title()}", **variation)
+    nodes = {"scanned": scanned, "appended": appended, "padded": padded}[form](f"Reduce{mode.title()}", **variation)
     constants = {"table": random(50, width, dtype=dtype), "nothing": np.zeros((1, width), dtype), "true": True}
     constants |= {"zero": i64([0]), "one": i64([1]), "far": i64([2**63 - 1]), "first": i64(0)}
     feeds = feeds_of(offsets, dtype=dtype)
@@ -110,13 +146,13 @@ def segments(device, model, feeds):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "min"])
-@pytest.mark.parametrize("form", ["scanned", "appended"])
+@pytest.mark.parametrize("form", FORMS)
 def test_bags_need_no_graph_break(device, form, mode):
     assert segments(device, *bags(form, mode)) == 1
 
 
 @pytest.mark.parametrize("offsets", [[0, 200], [0, 0, 200], [0, 50, 100, 150, 200]])
-@pytest.mark.parametrize("form", ["scanned", "appended"])
+@pytest.mark.parametrize("form", FORMS)
 def test_nor_do_a_few_bags(device, form, offsets):
     assert segments(device, *bags(form, "mean", offsets=offsets)) == 1
 
@@ -125,6 +161,33 @@ def test_nor_do_a_few_bags(device, form, offsets):
 @pytest.mark.parametrize("offsets", [[0, 200], [0, 199, 200], range(201), [7, -20, 150, 90, 2**40, -(2**40), 4]])
 def test_any_bounds_that_a_slice_takes(device, offsets, width):
     assert segments(device, *bags("scanned", "sum", width, offsets)) == 1
+
+
+@pytest.mark.parametrize("begins", ["Less", "LessOrEqual", "Greater"])
+@pytest.mark.parametrize("offsets", [[0, 5, 5, 200], [7, -20, 150, 90, -200, -1, 0, 199, 4]])
+def test_any_positions_that_a_gather_takes(device, offsets, begins):
+    assert segments(device, *bags("padded", "mean", offsets=offsets, begins=begins)) == 1
+
+
+@pytest.mark.parametrize("count", [1, 4, 5, 9])
+def test_a_few_positions(device, count):
+    model, _ = bags("padded", "max", free={"ids": ["n"], "weights": ["n"], "offsets": ["bags"]})
+    with onnxgpu.Session(model, device=device, plan_ahead=False) as session:
+        check(session, model, feeds_of([0, count // 2, count], count))
+
+
+@pytest.mark.parametrize(("offsets", "index"), [([0, 9, 201], 200), ([-201, 9, 200], -201)])
+def test_a_position_beyond_the_indices_is_an_error(device, offsets, index):
+    model, feeds = bags("padded", "sum", offsets=offsets)
+    with onnxgpu.Session(model, device=device) as session, pytest.raises(IndexOutOfRangeError, match=f"index {index}"):
+        session.run(None, feeds)
+
+
+def test_padding_costs_one_more_kernel(device):
+    model, feeds = bags("padded", "mean")
+    with onnxgpu.Session(model, device=device) as session:
+        check(session, model, feeds)
+        assert session.statistics.launches <= 3  # the counts, the sums and their quotients
 
 
 def test_the_gather_and_the_weights_are_in_the_one_kernel(device):
@@ -139,7 +202,7 @@ def test_the_counter_ends_where_the_loop_would(device):
     assert segments(device, *bags("appended", "sum", outputs="y counted")) == 1
 
 
-@pytest.mark.parametrize("form", ["scanned", "appended"])
+@pytest.mark.parametrize("form", FORMS)
 def test_one_plan_serves_any_bags(device, form):
     model, _ = bags(form, "mean", free={"ids": ["n"], "weights": ["n"], "offsets": ["bags"]})
     with onnxgpu.Session(model, device=device, dynamic=["n", "bags"], plan_ahead=False) as session:
@@ -155,6 +218,10 @@ def test_one_plan_serves_any_bags(device, form):
         ("appended", {"step": 2}),
         ("appended", {"axis": 1}),
         ("appended", {"outputs": "all"}),
+        ("padded", {"stride": 2}),
+        ("padded", {"entries": "at at"}),
+        ("padded", {"entries": "at listed"}),
+        ("padded", {"read": "more_ids"}),
     ],
     ids=str,
 )
@@ -172,7 +239,7 @@ def test_a_bad_index_is_an_error_only_in_a_bag(device):
             session.run(None, feeds)
 
 
-@pytest.mark.parametrize("form", ["scanned", "appended"])
+@pytest.mark.parametrize("form", FORMS)
 def test_each_node_can_be_validated(device, form):
     assert validate(*bags(form, "mean", offsets=[0, 3, 3, 200]), per_node=True, device=device).passed
 

@@ -259,6 +259,7 @@ def _scans_and_scatters():
         Case("combine_runs", *_one("ScatterND", random(7, 3), at, random(300, 3), reduction="add")),
         Case("scatter", *_one("ScatterND", codes(np.int8, 8, 3), at, codes(np.int8, 300, 3), reduction="max")),
         Case("ragged", *bags("scanned", "mean")),
+        Case("ragged", *bags("padded", "mean", offsets=[0, 3, 90, -200, 200])),
         Case("ragged", *bags("appended", "max", width=5, offsets=[0, 90, 90, 200])),
         Case("reduce (across threads)", *_one("Softmax", random(3, 2050))),
         Case("map (pieces)", *embeddings((16, 48, 24))),

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnxgpu
 from onnxgpu.validation.reference import evaluate
-from tests.support.graphs import assert_same
+from tests.support.graphs import assert_same, node
 
 
 def i64(value):
@@ -38,6 +38,12 @@ def subgraph(nodes, inputs, outputs, **constants):
 
     weights = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
     return helper.make_graph(nodes, "graph", declared(inputs), declared(outputs), weights)
+
+
+def choice(condition, result, if_true, if_false):
+    """An If, each of whose branches gives the result of its last node."""
+    then_branch, else_branch = (subgraph(x, "", x[-1].output[0]) for x in (if_true, if_false))
+    return node("If", condition, result, then_branch=then_branch, else_branch=else_branch)
 
 
 def model(nodes, inputs, outputs="y", opset=21, ml=3, **constants):

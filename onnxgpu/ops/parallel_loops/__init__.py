@@ -9,16 +9,16 @@ from collections.abc import Sequence
 
 from onnxgpu.errors import ModelError
 from onnxgpu.ir import build, views
-from onnxgpu.ir.dtypes import BOOL, INDEX, INT64
-from onnxgpu.ir.expr import ONE
+from onnxgpu.ir.dtypes import BOOL, INT64
 from onnxgpu.ir.sizes import Dim
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Graph, Node
 from onnxgpu.loader.graph import all_nodes
 from onnxgpu.ops.context import Value, sizes, tracer, truth
 from onnxgpu.ops.items import Items
-from onnxgpu.ops.parallel_loops.body import OPERATORS, REDUCTIONS, Body, constants_of
-from onnxgpu.ops.parallel_loops.values import Iterations, Scope, SequentialError, Stacked, require
+from onnxgpu.ops.parallel_loops.body import OPERATORS, REDUCTIONS, Body
+from onnxgpu.ops.parallel_loops.counters import counting, ending_test, producer, require_a_step_of_one
+from onnxgpu.ops.parallel_loops.values import Iterations, Scope, SequentialError, constants_of, require
 
 
 def _known(x: object) -> Tensor:
@@ -33,21 +33,15 @@ def _integer(x: object) -> Dim:
     return sizes(_known(x))[0]
 
 
-def _producer(body: Graph, name: str) -> Node | None:
-    return next((x for x in body.nodes if name in x.outputs), None)
-
-
 def _count_by_condition(body: Graph, initial: Sequence[Value], scope: Scope) -> Dim:
     """Returns the iterations of a loop that goes on while a counter is less than a value from outside."""
-    test, states = _producer(body, body.outputs[0].name), [x.name for x in body.outputs[1 : 1 + len(initial)]]
-    require(test and test.op_type == "Less" and len(test.inputs) == 2 and test.inputs[0] in states)
-    assert test is not None
-    return max(1, _integer(scope.get(test.inputs[1])) - _integer(initial[states.index(test.inputs[0])]))
+    test, counter = ending_test(body)
+    return max(1, _integer(scope.get(test.inputs[1])) - _integer(initial[counter]))
 
 
 def _insertion(body: Graph, state: int) -> Node:
     """Returns the node that appends to a sequence, provided that it is only joined afterwards, along its first axis."""
-    node, results = _producer(body, body.outputs[1 + state].name), tracer().node.outputs
+    node, results = producer(body, body.outputs[1 + state].name), tracer().node.outputs
     require(node and node.op_type == "SequenceInsert" and len(tuple(filter(None, node.inputs))) == 2)
     assert node is not None
     readers = tracer().readers(results[state]) if state < len(results) else None
@@ -56,11 +50,6 @@ def _insertion(body: Graph, state: int) -> Node:
         is_join = (reader.domain, reader.op_type) == ("", "ConcatFromSequence")
         require(is_join and reader.attributes.get("axis") == 0 and not reader.attributes.get("new_axis"))
     return node
-
-
-def _counting(iterations: Iterations, start: Dim, shape: Sequence[Dim]) -> Stacked:
-    """Returns a counter that is `start` in the first iteration, and one more in each later one."""
-    return Stacked(build.generate((iterations.count, *shape), lambda number, *_: number + start))
 
 
 def _in_parallel(limit: Value, condition: Value, initial: Sequence[Value], body: Graph) -> tuple[Value, ...]:
@@ -74,10 +63,10 @@ def _in_parallel(limit: Value, condition: Value, initial: Sequence[Value], body:
     require(iterations.count > 0)
 
     number, proceeds, *states = body.inputs
-    scope[number.name] = _counting(iterations, 0, (1,) * len(number.shape or ()))
+    scope[number.name] = counting(iterations, 0, (1,) * len(number.shape or ()))
     scope[proceeds.name] = build.full((1,) * len(proceeds.shape or ()), True, BOOL)
     counters = {
-        i: _counting(iterations, _integer(x), _known(x).shape) for i, x in enumerate(initial) if i not in insertions
+        i: counting(iterations, _integer(x), _known(x).shape) for i, x in enumerate(initial) if i not in insertions
     }
     scope.update({states[i].name: x for i, x in counters.items()})
     (lowering := Body(iterations)).run(nodes, scope)
@@ -89,10 +78,7 @@ def _in_parallel(limit: Value, condition: Value, initial: Sequence[Value], body:
             require(parts.rank > 1)
             # Its readers only join the items, so one item that holds them all gives the same.
             return Items([views.reshape(parts, (iterations.count * parts.shape[1], *parts.shape[2:]))])
-        values = counters[state], scope[body.outputs[1 + state].name]
-        before, after = (iterations.only_element(x) for x in values)
-        shapes = [iterations.stacked(x).shape for x in values]
-        require(after.dtype is INT64 and after.cast(INDEX) - before.cast(INDEX) is ONE and shapes[0] == shapes[1])
+        require_a_step_of_one(iterations, counters[state], scope[body.outputs[1 + state].name])
         return build.literal([_integer(initial[state]) + iterations.count], INT64, (1,) * _known(initial[state]).rank)
 
     scanned = [iterations.stacked(scope[x.name]) for x in body.outputs[1 + len(initial) :]]
@@ -102,7 +88,7 @@ def _in_parallel(limit: Value, condition: Value, initial: Sequence[Value], body:
 def in_parallel(limit: Value, condition: Value, initial: Sequence[Value], body: Graph) -> tuple[Value, ...] | None:
     """Returns the Loop's results, or None if it has to run an iteration at a time, which also reports any fault."""
     kinds = {x.op_type for x in all_nodes(body)}
-    if not tracer().options.allows("fusion") or "Slice" not in kinds or kinds.isdisjoint(REDUCTIONS):
+    if not tracer().options.allows("fusion") or kinds.isdisjoint(("Slice", "Loop")) or kinds.isdisjoint(REDUCTIONS):
         return None
     try:
         return _in_parallel(limit, condition, initial, body)

@@ -5,20 +5,31 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from onnxgpu.ir import build, views
+from onnxgpu.ir import build, scalar, views
 from onnxgpu.ir.dtypes import BOOL, INT64
-from onnxgpu.ir.expr import TRUE, Expr
+from onnxgpu.ir.expr import FALSE, TRUE, Expr
+from onnxgpu.ir.sizes import product
 from onnxgpu.ir.tensor import Tensor
 from onnxgpu.loader import Graph, Node, ValueInfo
 from onnxgpu.ops.context import axis_of, integers, tracer, truth
-from onnxgpu.ops.parallel_loops.values import Iterations, Ragged, Scope, Stacked, Varying, require
+from onnxgpu.ops.parallel_loops.filters import filtered
+from onnxgpu.ops.parallel_loops.values import (
+    Appended,
+    Iterations,
+    Ragged,
+    Scope,
+    Stacked,
+    Varying,
+    constants_of,
+    require,
+)
 
 REDUCTIONS = {"ReduceSum": "add", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
 _ARITHMETIC = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Where"}
 _ELEMENTWISE = _ARITHMETIC | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or"}
 _RESHAPES = {"Reshape", "Squeeze", "Unsqueeze"}
 _ON_DATA = _ELEMENTWISE | {"CastLike", "Gather", "Concat", "Shape", "Size"}  # the others' further inputs are sizes
-OPERATORS = _ON_DATA | _RESHAPES | {*REDUCTIONS, "Slice", "Expand", "ConstantOfShape", "If"}
+OPERATORS = _ON_DATA | _RESHAPES | {*REDUCTIONS, "Slice", "Expand", "ConstantOfShape", "If", "Loop"}
 
 
 def _lowered(node: Node, inputs: Sequence[Tensor | None]) -> Tensor:
@@ -60,10 +71,11 @@ class Body:
         for node in nodes:
             inputs = [scope[name] if name else None for name in node.inputs]
             if node.op_type == "If":
-                results = self._branches(node, scope, is_wanted)
+                scope.update(zip(node.outputs, self._branches(node, scope, is_wanted), strict=False))
+            elif node.op_type == "Loop":
+                scope.update(filtered(self.iterations, node, scope, is_wanted, _lower_inner_body))
             else:
-                results = [self._result(node, inputs, is_wanted)]
-            scope.update(zip(node.outputs, results, strict=False))
+                scope.update(zip(node.outputs, [self._result(node, inputs, is_wanted)], strict=False))
 
     def _branches(self, node: Node, scope: Scope, is_wanted: Expr) -> list[Varying]:
         def branch(is_then: bool, is_taken: Expr) -> list[Varying]:
@@ -82,12 +94,15 @@ class Body:
     def _result(self, node: Node, inputs: Sequence[Varying | None], is_wanted: Expr) -> Varying:
         given, kind = [x for x in inputs if x is not None], node.op_type
         require(given and inputs[0] is not None)
+        if any(isinstance(x, Appended) for x in given):
+            return self._appended(node, given)
         if kind == "CastLike":
             return self._elementwise(node, given[:1], [build.full((), 0, _tensor_in(x).dtype) for x in given[1:]])
         if kind in _ELEMENTWISE:
             return self._elementwise(node, given)
         if kind == "Gather":
-            require(is_wanted is TRUE)  # an index may be out of range where the branch is not taken
+            # An index may be out of range where the branch is not taken. Only a reduction reads a filtered list.
+            require(is_wanted is TRUE or (isinstance(given[-1], Ragged) and given[-1].kept is not None))
         if all(isinstance(x, Tensor) for x in given):
             _sizes(() if kind in _ON_DATA else inputs[kind != "ConstantOfShape" :])
             return _lowered(node, [None if x is None else _tensor_in(x) for x in inputs])
@@ -95,6 +110,8 @@ class Body:
             return self._gathered(node, given)
         if kind == "Slice":
             return self._sliced(inputs)
+        if kind == "Size":
+            return self._size(given[0])
         if kind in REDUCTIONS:
             return self._reduced(node, given[0], _sizes(inputs[1:]), is_wanted)
         require(kind in _RESHAPES)
@@ -116,6 +133,22 @@ class Body:
         require(isinstance(table, Tensor) and axis_of(node.attributes.get("axis", 0), table.rank) == 0)
         assert not isinstance(indices, Tensor)
         return dataclasses.replace(indices, tensor=_lowered(node, [_tensor_in(table), indices.tensor]))
+
+    def _appended(self, node: Node, inputs: Sequence[Varying]) -> Varying:
+        so_far, *rest = inputs
+        if node.op_type == "Identity":
+            return so_far
+        require(node.op_type == "Concat" and len(rest) == 1 and node.attributes.get("axis") == 0)
+        row = self.iterations.stacked(rest[0])
+        require(isinstance(so_far, Appended) and so_far.is_added is FALSE)
+        require(row.shape == _tensor_in(so_far).shape and row.dtype is _tensor_in(so_far).dtype)
+        return Appended(row, TRUE)
+
+    def _size(self, x: Varying) -> Stacked:
+        require(isinstance(x, Ragged))
+        assert isinstance(x, Ragged)
+        size = self.iterations.length(x) * scalar.to_expr(product(x.tensor.shape[1:]), INT64)
+        return Stacked(build.generate((self.iterations.count,), lambda number: self.iterations.at(size, number)))
 
     def _sliced(self, inputs: Sequence[Varying | None]) -> Ragged:
         x, starts, ends, axes, steps = (*inputs, None, None, None, None)[:5]
@@ -146,14 +179,13 @@ class Body:
         return Stacked(views.reshape(stacked, (self.iterations.count, *example.shape)))
 
 
+def _lower_inner_body(iterations: Iterations, nodes: Sequence[Node], scope: Scope) -> None:
+    Body(iterations).run(nodes, scope)
+
+
 def _is_along(x: Varying, ragged: Ragged, rank: int) -> bool:
     """Returns whether an operand has the ragged value's own rows, or is the same for all of them."""
     if isinstance(x, Tensor):
         return x.rank < rank or x.shape[0] == 1
-    has_its_bounds = isinstance(x, Ragged) and x.first is ragged.first and x.end is ragged.end
-    return has_its_bounds and x.tensor.rank == rank and x.tensor.shape[0] == ragged.tensor.shape[0]
-
-
-def constants_of(graph: Graph) -> dict[str, Varying]:
-    require(all(x.dtype != object for x in graph.constants.values()))
-    return {name: build.constant(x) for name, x in graph.constants.items()}
+    has_its_rows = isinstance(x, Ragged) and x.first is ragged.first and x.end is ragged.end and x.kept is ragged.kept
+    return has_its_rows and x.tensor.rank == rank and x.tensor.shape[0] == ragged.tensor.shape[0]

@@ -20,6 +20,7 @@ from onnxgpu.ir.tensor import (
     Map,
     Pinned,
     Primitive,
+    RaggedReduce,
     Reduce,
     Scatter,
     Tensor,
@@ -98,6 +99,14 @@ def _only_shifts_a_slice(tensor: Tensor, definition: Map) -> bool:
     return len(parts) == 1 and parts[0].op == "load" and current(parts[0].attr.size) > current(tensor.size)
 
 
+def _picks_ragged_rows(tensor: Tensor, uses: _Uses) -> bool:
+    """Returns whether it holds a ragged reduction's bounds or indices. That kernel has time to spare between loads."""
+    primitives = [stage.primitive for stage, _ in uses]
+    if tensor.dtype.kind not in ("int", "bool") or not any(isinstance(x, RaggedReduce) for x in primitives):
+        return False
+    return len(uses) <= 2 * MOST_PLACES and all(isinstance(x, RaggedReduce | Map) for x in primitives)
+
+
 class _Inliner:
     def __init__(self, graph: SegmentGraph, assumptions: Assumptions) -> None:
         self.graph, self.assumptions = graph, assumptions
@@ -160,7 +169,7 @@ class _Inliner:
             return True
         if tensor.is_constant and not all(stage.result.is_constant for stage, _ in uses):
             return not definition.loads and current(tensor.size) > MOST_FOLDED_ELEMENTS
-        if _dequantises(definition) or _scales_a_constant(definition):
+        if _dequantises(definition) or _scales_a_constant(definition) or _picks_ragged_rows(tensor, uses):
             return all(stage.load_count + len(definition.loads) <= MOST_LOADS for stage, _ in uses)
         (stage, *others), places = dict.fromkeys(stage for stage, _ in uses), len(uses)
         if others or places > MOST_PLACES or self._quantises_a_result(definition):

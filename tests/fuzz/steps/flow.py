@@ -5,6 +5,8 @@ from onnx import helper
 
 from tests.fuzz.builder import require
 from tests.fuzz.steps.common import broadcastable, code, least, partner, step
+from tests.support.graphs import node
+from tests.support.subgraphs import choice, subgraph, tensor
 
 
 @step("flow", 2)
@@ -64,22 +66,47 @@ def loop(b):
     b.add("Loop", trips, b.constant(True, np.bool_), x, body=body, outputs=2)
 
 
+def _rows_without_padding(b, x, name):
+    """The steps by which an inner loop lists the positions of a bag whose ids are not 0, and its rows are gathered."""
+    ids = b.fresh(b.shape(x)[:1], np.int64, between=(0, 2))
+    trip, goes, at, listed, is_kept, more, same, now, after, goes_on = (f"{name}_inner{i}" for i in range(10))
+    inner = [
+        node("Gather", f"{ids} {at}", f"{name}_id"),
+        node("Greater", f"{name}_id {b.constant(0)}", is_kept),
+        choice(is_kept, now, [node("Concat", f"{listed} {at}", more, axis=0)], [node("Identity", listed, same)]),
+        node("Add", f"{at} {b.constant(1)}", after),
+        node("Less", f"{after} {name}_end", goes_on),
+    ]
+    inputs = {trip: tensor(np.int64, ()), goes: tensor(np.bool_, [1]), at: tensor(np.int64), listed: tensor(np.int64)}
+    body = subgraph(inner, inputs, f"{goes_on} {after} {now}")
+    return [
+        ("Less", [f"{name}_first", f"{name}_end"], "begins", {}),
+        ("Loop", ["", f"{name}_begins", f"{name}_first", b.constant([])], "stopped kept", {"body": body}),
+        ("Gather", [x, f"{name}_kept"], "rows", {}),
+    ]
+
+
 @step("flow")
 def embedding_bags(b):
-    """A loop whose iterations each reduce some rows. The bounds may be negative, reversed or too large."""
+    """A loop whose iterations each reduce some rows. The bounds may be negative, reversed or, in a Slice, too large."""
     x, name, count = b.pick("f", range(1, 5)), f"bag{len(b.nodes)}", b.size()
-    rows = least(b.shape(x)[0])
-    starts, ends = (b.fresh([count, 1], np.int64, between=(-rows - 1, rows + 1)) for _ in range(2))
+    is_padded = b.chance(0.4)
+    reach = least(b.shape(x)[0]) + (not is_padded)
+    starts, ends = (b.fresh([count, 1], np.int64, between=(-reach, reach)) for _ in range(2))
+    sliced = [("Slice", [x, f"{name}_first", f"{name}_end"], "rows", {})]
     reduction = b.random.choice(["ReduceSum", "ReduceSum", "ReduceMean", "ReduceMax"])
     steps = [
         ("Gather", [starts, f"{name}_trip"], "first", {}),
         ("Gather", [ends, f"{name}_trip"], "end", {}),
-        ("Slice", [x, f"{name}_first", f"{name}_end"], "rows", {}),
+        *(_rows_without_padding(b, x, name) if is_padded else sliced),
         ("Mul", [f"{name}_rows", b.fresh(broadcastable(b, b.shape(x)[1:]), b.dtype(x))], "scaled", {}),
         (reduction, [f"{name}_scaled", b.constant([0])], "total", {"keepdims": b.random.randint(0, 1)}),
         ("Max", [f"{name}_total", b.constant(-4, b.dtype(x))], "finite", {}),
     ]
-    nodes = [helper.make_node(op, inputs, [f"{name}_{output}"], **rest) for op, inputs, output, rest in steps]
+    nodes = [
+        helper.make_node(op, inputs, [f"{name}_{y}" for y in outputs.split()], **rest)
+        for op, inputs, outputs, rest in steps
+    ]
     trip, goes, result = (
         helper.make_tensor_value_info(f"{name}_{part}", code(dtype), shape)
         for part, dtype, shape in (("trip", np.int64, []), ("goes", np.bool_, []), ("finite", b.dtype(x), None))
