@@ -19,10 +19,10 @@ from onnxgpu.ops.context import checked_index
 from onnxgpu.ops.parallel_loops.counters import counting, ending_test, require_a_step_of_one
 from onnxgpu.ops.parallel_loops.values import Appended, Iterations, Ragged, Scope, Varying, constants_of, require
 
-Lower = Callable[[Iterations, Sequence[Node], Scope], None]
+LowerBody = Callable[[Iterations, Sequence[Node], Scope], None]  # passed in, as body.py imports this module
 
 
-def _length(body: Graph, counter: str, scope: Scope) -> Dim:
+def _gathered_length(body: Graph, counter: str, scope: Scope) -> Dim:
     """Returns the length of the tensors that the body reads at its counter. It may gather nothing else."""
     gathers, lengths = [x for x in all_nodes(body) if x.op_type == "Gather"], []
     for node in gathers:
@@ -35,7 +35,7 @@ def _length(body: Graph, counter: str, scope: Scope) -> Dim:
     return lengths[0]
 
 
-def _rows(start: Expr, limit: Expr, length: Dim, runs: Expr) -> tuple[Expr, Expr]:
+def _visited_rows(start: Expr, limit: Expr, length: Dim, runs: Expr) -> tuple[Expr, Expr]:
     """Returns the first and the end of the rows that a counter visits. Row 0 is the position `-length`."""
 
     def row(position: Expr) -> Expr:
@@ -46,8 +46,8 @@ def _rows(start: Expr, limit: Expr, length: Dim, runs: Expr) -> tuple[Expr, Expr
     return row(start).cast(INT64), scalar.where(runs, row(last) + 1, 0).cast(INT64)
 
 
-def filtered(outer: Iterations, loop: Node, scope: Scope, is_wanted: Expr, lower: Lower) -> dict[str, Varying]:
-    """Returns the Loop's list, by its name. Its counter's last value is not given."""
+def filtered(outer: Iterations, loop: Node, scope: Scope, is_wanted: Expr, lower: LowerBody) -> dict[str, Varying]:
+    """Returns the Loop's list as masked rows, under its output's name. The counter's last value is left undefined."""
     body: Graph = loop.attributes["body"]
     require(len(loop.inputs) == len(body.inputs) == 4 and len(body.outputs) == 3 and len(loop.outputs) == 2)
     require(not loop.inputs[0] and loop.inputs[1])
@@ -64,7 +64,7 @@ def filtered(outer: Iterations, loop: Node, scope: Scope, is_wanted: Expr, lower
     require(runs.dtype is BOOL and all(x.dtype is INT64 for x in bounds))
 
     inner = Scope(constants, {name: x for name in loop.captures if isinstance(x := scope[name], Tensor)})
-    length = _length(body, states[counter], inner)
+    length = _gathered_length(body, states[counter], inner)
     positions = Iterations(2 * length)  # a negative one counts from the end
     inner[states[counter]] = before = counting(positions, -length, outer.stacked(start).shape[1:])
     inner[states[listed]] = Appended(build.full((positions.count, 1, *empty.shape[1:]), 0, empty.dtype), FALSE)
@@ -76,4 +76,4 @@ def filtered(outer: Iterations, loop: Node, scope: Scope, is_wanted: Expr, lower
 
     items = views.reshape(result.tensor, (positions.count, *empty.shape[1:]))
     kept = build.generate((positions.count,), lambda number: positions.at(result.is_added, number))
-    return {loop.outputs[listed]: Ragged(items, *_rows(bounds[0], bounds[1], length, runs & is_wanted), kept)}
+    return {loop.outputs[listed]: Ragged(items, *_visited_rows(bounds[0], bounds[1], length, runs & is_wanted), kept)}

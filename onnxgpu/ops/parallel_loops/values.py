@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from dataclasses import dataclass, replace
-from itertools import pairwise, permutations
+from itertools import pairwise
 from typing import TypeAlias
 
 from onnxgpu.ir import algebra, build, scalar, views
@@ -37,7 +37,7 @@ class Stacked:
 class Ragged:
     """The rows of a tensor between two bounds, which are as a Slice takes them, and depend on the iteration.
 
-    `kept`, if given, says of each of the tensor's rows whether it is among them.
+    `kept` is an optional mask over the tensor's rows. Those where it is false are left out.
     """
 
     tensor: Tensor
@@ -73,6 +73,7 @@ class Iterations:
         self._lengths: dict[tuple[Tensor, Expr, Expr], Expr] = {}
 
     def at(self, x: Expr, number: Expr) -> Expr:
+        """Returns an expression's value in the iteration of this number."""
         return substitute(x, [self.number], [number])
 
     def stacked(self, x: Varying, rank: int = 0) -> Tensor:
@@ -111,7 +112,8 @@ class Iterations:
             return replace(if_true, first=first, end=scalar.where(condition, if_true.end, if_false.end))
         if isinstance(if_true, Appended) and isinstance(if_false, Appended):
             # A row that is not added may be anything, which saves choosing it.
-            a, b = (x.tensor if x.is_added is not FALSE else y.tensor for x, y in permutations((if_true, if_false)))
+            a = if_false.tensor if if_true.is_added is FALSE else if_true.tensor
+            b = if_true.tensor if if_false.is_added is FALSE else if_false.tensor
             is_added = scalar.where(condition, if_true.is_added, if_false.is_added)
             return Appended(self._where(condition, a, b), is_added)
         return Stacked(self._where(condition, self.stacked(if_true), self.stacked(if_false)))
@@ -127,6 +129,7 @@ class Iterations:
         return first.cast(INDEX), scalar.where(is_wanted, end, 0).cast(INDEX)
 
     def _combined(self, op: str, x: Ragged, is_wanted: Expr) -> Tensor:
+        """Returns the ragged reduction of the rows that are kept. The others are not loaded."""
         rows, *rest = x.tensor.shape
         shape, over = tuple(map(settled, (self.count, *rest))), variables_for((rows,), "r")
         number, *columns = variables_for(shape)
@@ -139,11 +142,11 @@ class Iterations:
 
     def length(self, x: Ragged) -> Expr:
         """Returns how many rows each iteration has."""
-        if x.kept is None:
+        if (kept := x.kept) is None:
             first, end = self._bounds(x, TRUE)
             return scalar.maximum(end - first, 0).cast(INT64)
-        if (key := (x.kept, x.first, x.end)) not in self._lengths:
-            ones = build.generate(x.kept.shape, lambda row: key[0][row].cast(INT64))
+        if (key := (kept, x.first, x.end)) not in self._lengths:
+            ones = build.generate(kept.shape, lambda row: kept[row].cast(INT64))
             self._lengths[key] = self._combined("add", Ragged(ones, x.first, x.end), TRUE)[self.number]
         return self._lengths[key]
 
